@@ -1,0 +1,1 @@
+"""A llama.cpp prompt cache that you mount as files."""

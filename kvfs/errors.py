@@ -1,0 +1,52 @@
+"""What can go wrong. Each message is one line that tells the user what to do."""
+
+
+class KvfsError(Exception):
+    """A fault that kvfs expects and reports. The disk's own faults stay `OSError`."""
+
+
+class BadInput(KvfsError):
+    """Text, JSON or an option that cannot be used."""
+
+
+class TooLong(KvfsError):
+    """A prompt that does not fit the context."""
+
+
+class TooLarge(KvfsError):
+    """A file or request body past its size limit."""
+
+
+class OverQuota(KvfsError):
+    """State that the quota has no room for."""
+
+
+class Busy(KvfsError):
+    """Something that is pinned, in use or still running."""
+
+
+class Overloaded(KvfsError):
+    """A queue that is full."""
+
+
+class Stopped(KvfsError):
+    """Work that was cancelled before it ended."""
+
+
+class Failed(KvfsError):
+    """Work that the model could not do."""
+
+
+class BadBlob(KvfsError):
+    """Bytes that are not the blob they should be."""
+
+
+class CannotStart(KvfsError):
+    """A model, mount point, port or cache directory that cannot be used."""
+
+
+def describe(error: Exception) -> str:
+    """The line that a user sees for an error."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return " ".join(str(error).split())

@@ -1,0 +1,38 @@
+"""Users' bytes as text, JSON and checked values, with errors that name the place."""
+
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ValidationError
+
+from kvfs.errors import BadInput
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+def read_text(data: bytes, what: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{what} is not UTF-8 (at byte {error.start}): save it as UTF-8") from None
+
+
+def read_json(text: str, what: str) -> Any:
+    """The parser keeps the order of keys, and refuses nesting deeper than 200."""
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise BadInput(f"{what} is not valid JSON: {error}") from None
+
+
+def check(shape: type[Checked], value: Any, what: str) -> Checked:
+    if not isinstance(value, dict):
+        raise BadInput(f"{what} must be a JSON object")
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(step) for step in first["loc"])
+        cause = "unknown key" if first["type"] == "extra_forbidden" else first["msg"]
+        parts = (what, place, cause.removeprefix("Value error, "))
+        raise BadInput(": ".join(filter(None, parts))) from None

@@ -1,0 +1,44 @@
+"""How to generate: the keys of options.json, which HTTP requests are turned into as well."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_tokens: int = Field(default=1024, ge=1)
+    temperature: float = Field(default=0, ge=0, le=100)
+    top_k: int = Field(default=0, ge=0, lt=2**31)
+    top_p: Fraction = 1
+    min_p: Fraction = 0
+    seed: int | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repeat_penalty: float = Field(default=1, ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
+        default=[], max_length=64
+    )
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_constraint(self) -> Self:
+        if self.grammar is not None and self.json_schema is not None:
+            raise ValueError("give grammar or json_schema, not both")
+        return self
+
+    @property
+    def constrained(self) -> bool:
+        return self.grammar is not None or self.json_schema is not None
