@@ -1,0 +1,115 @@
+"""The blob files in a cache directory. Keeps no state, so any thread may call it."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from kvfs.errors import BadBlob, describe
+from kvfs.sizes import GIB, KIB
+from kvfs.store.blob import CHECKSUM_FROM, MAX_HEAD_BYTES, Bytes, Head, pack_head, parse_head
+from kvfs.store.keys import Fingerprint, Key, Label
+
+# Small enough to be checksummed while it is still in the processor's cache.
+_READ_BYTES = 512 * KIB
+
+
+class Disk:
+    def __init__(self, root: Path, *, page_cache: bool = True) -> None:
+        self.page_cache = page_cache
+        self.blobs = root / "blobs"
+        self.temporaries = root / "tmp"
+
+    def prepare(self) -> None:
+        """Make the directories, and remove what a crash left half written."""
+        for directory in self.blobs, self.temporaries:
+            directory.mkdir(mode=0o700, exist_ok=True)
+        for path in self.temporaries.iterdir():
+            path.unlink()
+
+    def path(self, key: Key) -> str:
+        return f"{self.blobs}/{key.hex()}"
+
+    def spare_bytes(self) -> int:
+        """Free space, less the last GiB. A filesystem no larger than that keeps a tenth."""
+        usage = os.statvfs(self.blobs)
+        size = usage.f_blocks * usage.f_frsize
+        return usage.f_bavail * usage.f_frsize - (GIB if size > GIB else size // 10)
+
+    def read_head(self, name: str) -> tuple[Head, os.stat_result]:
+        """Check what is cheap to check of a file in `blobs`: its head, name and size."""
+        with self._reading(f"{self.blobs}/{name}") as fd:
+            head, stat = _own_head(fd, name), os.fstat(fd)
+        head.verify(stat.st_size, head.checksum)
+        return head, stat
+
+    def read(self, key: Key, buffer: memoryview | None = None) -> memoryview:
+        """Verify a blob and return its payload in `buffer`. Without a buffer, only verify."""
+        with self._reading(self.path(key)) as fd:
+            head = _own_head(fd, key.hex())
+            head.verify(os.fstat(fd).st_size, head.checksum)
+            scrap = memoryview(bytearray(_READ_BYTES if buffer is None else 0))
+            checksum, offset = xxhash.xxh3_64(), 0
+            while True:
+                space = scrap if buffer is None else buffer[offset : offset + _READ_BYTES]
+                if not (count := os.preadv(fd, [space], offset)):
+                    break
+                checksum.update(space[0 if offset else CHECKSUM_FROM : count])
+                offset += count
+        head.verify(offset, checksum.intdigest())
+        return scrap[:0] if buffer is None else buffer[head.payload_offset : head.size]
+
+    def read_ahead(self, key: Key) -> None:
+        """Have the kernel start fetching a blob that will be read soon."""
+        with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
+    def write(self, fingerprint: Fingerprint, label: Label, payload: Bytes) -> None:
+        with self.temporary() as file:
+            file.write(pack_head(fingerprint, label, payload))
+            file.write(payload)
+            self.publish(file, label.key)
+
+    @contextmanager
+    def temporary(self) -> Iterator[BinaryIO]:
+        path = self.temporaries / secrets.token_hex(8)
+        try:
+            with open(path, "x+b") as file:
+                yield file
+        finally:
+            path.unlink(missing_ok=True)
+
+    def publish(self, temporary: BinaryIO, key: Key) -> None:
+        """Turn a temporary file into a blob. No fsync: a torn blob fails its checksum."""
+        temporary.flush()
+        if not self.page_cache:
+            os.fdatasync(temporary.fileno())  # the kernel drops clean pages only
+            self.drop_pages(temporary.fileno())
+        os.rename(temporary.name, self.path(key))
+
+    def drop_pages(self, fd: int) -> None:
+        if not self.page_cache:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[int]:
+        try:
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                yield fd
+                self.drop_pages(fd)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise BadBlob(f"unreadable: {describe(error)}") from error
+
+
+def _own_head(fd: int, name: str) -> Head:
+    head = parse_head(os.pread(fd, MAX_HEAD_BYTES, 0))
+    if head.label.key.hex() != name:
+        raise BadBlob("damaged: its header does not match its name")
+    return head

@@ -1,0 +1,76 @@
+"""Adopting a blob that comes from outside, by a copy into the mount or from the remote."""
+
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import xxhash
+
+from kvfs.errors import BadBlob
+from kvfs.store.blob import CHECKSUM_FROM, Bytes, Head, head_is_complete, parse_head
+from kvfs.store.holds import Hold
+from kvfs.store.store import Store
+
+
+class Incoming:
+    """Takes a blob's bytes in order. Those of a blob that is present are only checked."""
+
+    def __init__(self, store: Store, name: str, hold: Hold) -> None:
+        self.head: Head | None = None
+        self._store = store
+        self._name = name
+        self._hold = hold
+        self._start = bytearray()
+        self._size = 0
+        self._checksum = xxhash.xxh3_64()
+        self._file: BinaryIO | None = None
+        self._resources = ExitStack()
+
+    @property
+    def complete(self) -> bool:
+        return self.head is not None and self._size >= self.head.size
+
+    def feed(self, data: Bytes) -> None:
+        if self.head is None:
+            self._start += data
+            if not head_is_complete(self._start):
+                return
+            data = self._start
+            self.head = self._admit(parse_head(data))
+        self._checksum.update(memoryview(data)[0 if self._size else CHECKSUM_FROM :])
+        self._size += len(data)
+        if self._size > self.head.size:
+            raise BadBlob(f"too long: more than {self.head.size} bytes")
+        if self._file is not None:
+            self._file.write(data)
+
+    def finish(self) -> Head:
+        head = self.head or parse_head(self._start)
+        head.verify(self._size, self._checksum.intdigest())
+        if head.fingerprint != self._store.fingerprint:
+            raise BadBlob(f"foreign: {self._store.fingerprint.difference(head.fingerprint)}")
+        if head.label.name != self._name:
+            raise BadBlob(f"misnamed: it holds {head.label.name}")
+        if self._file is not None and self._store.lacks(head.label.key):
+            self._store.disk.publish(self._file, head.label.key)
+            self.close()
+            self._store.register(head.label, head.size)
+        return head
+
+    def close(self) -> None:
+        self._file = None
+        self._resources.close()
+
+    def _admit(self, head: Head) -> Head:
+        """Start storing the blob if it may be wanted. `finish` says why it was not."""
+        store, key = self._store, head.label.key
+        if head.fingerprint != store.fingerprint or head.label.name != self._name:
+            return head
+        self._hold.add([key])
+        if key not in store.index:
+            if key in store.suspects:
+                raise BadBlob("suspect: a daemon died while it was restoring this state")
+            if head.size > store.quota:
+                raise BadBlob("damaged, or larger than the whole quota")
+            self._resources.enter_context(store.reserve(head.size))
+            self._file = self._resources.enter_context(store.disk.temporary())
+        return head
