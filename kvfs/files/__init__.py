@@ -1,0 +1,1 @@
+"""Users' directories and files, kept in SQLite. Knows no model."""
