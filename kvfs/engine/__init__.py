@@ -1,0 +1,1 @@
+"""llama.cpp through its low-level API. A context belongs to one thread."""

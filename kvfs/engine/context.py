@@ -1,0 +1,207 @@
+"""One llama.cpp context: decoding, and moving sequences' state in and out by chunk.
+
+llama.cpp saves and loads whole sequences only. A chunk is a range of cells copied to a scratch
+sequence, which shares the cells and moves no data.
+"""
+
+import ctypes
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfs.engine.batch import Batch, Span, padding
+from kvfs.engine.library import first_error, forget_errors, llama
+from kvfs.engine.model import Model
+from kvfs.engine.settings import BATCH_TOKENS, CACHE_TYPES, Mode
+from kvfs.errors import CannotStart, Failed
+from kvfs.tokens import Tokens
+
+Logits = NDArray[np.float32]
+
+_FULL, _PARTIAL = 0, 1  # the partial state is what exists only at the end of a sequence
+_STATE_HEADER = 8
+_NO_CELLS = 1
+# Sequences kept beyond the running ones. With checkpoints each costs a checkpoint of memory.
+_IDLE_SEQUENCES = {Mode.CHUNKS: 12, Mode.CHECKPOINTS: 2}
+
+
+class NoRoom(Exception):
+    """The context has too few free cells. Nothing was changed.
+
+    A restore that fails on malformed state looks the same.
+    """
+
+
+class Context:
+    def __init__(self, model: Model, mode: Mode) -> None:
+        self.mode = mode
+        self._model = model
+        settings = model.settings
+        # Without a unified cache each sequence owns a share of the cells. One gets them all.
+        whole = mode is Mode.WHOLE
+        self.sequences = 1 if whole else settings.parallel + _IDLE_SEQUENCES[mode]
+        self._scratch = self.sequences
+        params = llama.llama_context_default_params()
+        params.n_ctx = model.context_size
+        # More than one micro-batch in a decode corrupts a fragmented sliding-window cache.
+        params.n_batch = params.n_ubatch = BATCH_TOKENS
+        params.n_seq_max = params.n_outputs_max = self.sequences + (not whole)
+        params.kv_unified = not whole
+        params.swa_full = False
+        params.n_threads = params.n_threads_batch = settings.threads or physical_cores()
+        params.flash_attn_type = int(settings.flash_attn)
+        params.type_k = CACHE_TYPES[settings.cache_type_k]
+        params.type_v = CACHE_TYPES[settings.cache_type_v]
+        forget_errors()
+        self._handle = llama.llama_init_from_model(model.handle, params)
+        if not self._handle:
+            raise CannotStart(
+                f"llama.cpp cannot make a context ({first_error()}): "
+                "try a smaller --ctx-size, or the default cache types"
+            )
+        self._memory = llama.llama_get_memory(self._handle)
+        self._batch = Batch()
+        self._blank = memoryview(b"") if whole else self._get(self._scratch, _PARTIAL)
+        # Recurrent layers cut a batch into equal runs per sequence, which defeats padding.
+        tiles = settings.flash_attn and settings.cache_type_k == settings.cache_type_v == "f16"
+        self._pads = tiles and not (whole or model.on_gpu or model.is_recurrent)
+
+    def decode(self, spans: Sequence[Span]) -> list[Logits]:
+        """Returns the logits that were asked for, which last until the next decode.
+
+        After `Failed` the context holds rubbish until it is cleared.
+        """
+        if self._pads and len(spans) == 1:
+            share = spans[0].start / self._model.attention_parity
+            if count := padding(len(spans[0].tokens), share):
+                with suppress(NoRoom), self._scratching() as scratch:
+                    return self._decode([*spans, Span(scratch, 0, [0] * count, False)])
+        return self._decode(spans)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        """Make `target` the first `length` tokens of `source`, which may be itself.
+
+        On a model with checkpoints, one must be loaded before the next decode.
+        """
+        if source != target or length == 0 or self.mode is Mode.WHOLE:
+            self.drop(target)
+        if length == 0 or self.mode is Mode.WHOLE:
+            return
+        if source != target:
+            llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        else:
+            self._detach_recurrent_state(target)
+            if not llama.llama_memory_seq_rm(self._memory, target, length, -1):
+                raise Failed("llama.cpp cannot shorten a sequence")
+
+    def drop(self, sequence: int) -> None:
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._memory, True)
+
+    def length(self, sequence: int) -> int:
+        return int(llama.llama_memory_seq_pos_max(self._memory, sequence)) + 1
+
+    def save_chunk(self, sequence: int, start: int, end: int) -> memoryview:
+        """The per-token state of a decoded range."""
+        if self.mode is Mode.WHOLE:
+            return memoryview(b"")
+        with self._scratching() as scratch:
+            llama.llama_memory_seq_cp(self._memory, sequence, scratch, start, end)
+            self._detach_recurrent_state(scratch)
+            state = self._get(scratch, _FULL)
+            if self.mode is Mode.CHUNKS:
+                return state
+            partial = llama.llama_state_seq_get_size_ext(self._handle, scratch, _PARTIAL)
+        # The full state ends with the partial one. Put an empty sequence's in its place.
+        cut, blank = len(state) - partial + _STATE_HEADER, self._blank[_STATE_HEADER:]
+        state[cut : cut + len(blank)] = blank
+        return state[: cut + len(blank)]
+
+    def load_chunk(self, sequence: int, state: memoryview, start: int, end: int) -> None:
+        """Append a chunk, or part of one. It needs free cells for the whole chunk either way."""
+        if self.mode is not Mode.WHOLE:
+            with self._scratching() as scratch:
+                self._set(scratch, state, _FULL)
+                llama.llama_memory_seq_cp(self._memory, scratch, sequence, start, end)
+
+    def save_checkpoint(self, sequence: int) -> memoryview:
+        return self._get(sequence, _FULL if self.mode is Mode.WHOLE else _PARTIAL)
+
+    def load_checkpoint(self, sequence: int, state: memoryview) -> None:
+        """Comes after the chunks, since loading one of those disturbs this state."""
+        self._set(sequence, state, _FULL if self.mode is Mode.WHOLE else _PARTIAL)
+
+    def save_file(self, sequence: int, tokens: Tokens, path: str) -> None:
+        """Write a sequence file, as `llama_state_seq_load_file` reads it."""
+        ids = (ctypes.c_int32 * len(tokens)).from_buffer_copy(tokens.tobytes())
+        if not llama.llama_state_seq_save_file(
+            self._handle, os.fsencode(path), sequence, ids, len(ids)
+        ):
+            raise OSError(errno.EIO, "cannot write the state to the cache directory")
+
+    def close(self) -> None:
+        self._batch.close()
+        llama.llama_free(self._handle)
+
+    def _decode(self, spans: Sequence[Span]) -> list[Logits]:
+        rows = self._batch.fill(spans)
+        result = llama.llama_decode(self._handle, self._batch.handle)
+        if result == _NO_CELLS:
+            raise NoRoom
+        if result != 0:
+            raise Failed(f"llama.cpp failed to decode (code {result})")
+        return [self._logits(r) for r, span in zip(rows, spans, strict=True) if span.wants_logits]
+
+    def _logits(self, row: int) -> Logits:
+        address = ctypes.addressof(llama.llama_get_logits_ith(self._handle, row).contents)
+        memory = (ctypes.c_float * self._model.vocabulary.size).from_address(address)
+        logits = np.frombuffer(memoryview(memory), np.float32)
+        if not np.isfinite(logits.max()):
+            raise Failed("the model's output is not a number")
+        return logits
+
+    def _detach_recurrent_state(self, sequence: int) -> None:
+        if self.mode is Mode.CHECKPOINTS:
+            self._set(sequence, self._blank, _PARTIAL)
+
+    @contextmanager
+    def _scratching(self) -> Iterator[int]:
+        try:
+            yield self._scratch
+        finally:
+            self.drop(self._scratch)
+
+    def _get(self, sequence: int, flags: int) -> memoryview:
+        size = llama.llama_state_seq_get_size_ext(self._handle, sequence, flags)
+        state = np.empty(size, np.uint8).data
+        saved = llama.llama_state_seq_get_data_ext(
+            self._handle, _pointer(state), size, sequence, flags
+        )
+        if saved != size:
+            raise Failed("llama.cpp cannot save a sequence")
+        return state
+
+    def _set(self, sequence: int, state: memoryview, flags: int) -> None:
+        if not state or not llama.llama_state_seq_set_data_ext(
+            self._handle, _pointer(state), len(state), sequence, flags
+        ):
+            raise NoRoom
+
+
+def _pointer(state: memoryview) -> Any:
+    return ctypes.byref(ctypes.c_uint8.from_buffer(state))
+
+
+def physical_cores() -> int:
+    """The cores that this process may use. Two threads on one core slow each other down."""
+    cpus = os.sched_getaffinity(0)
+    files = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") for cpu in cpus]
+    return len({file.read_text() if file.exists() else file for file in files})
