@@ -1,0 +1,1 @@
+"""The one request path: match, restore, compute, save, generate."""

@@ -1,0 +1,67 @@
+"""The two kinds of engine step. They run on the engine's thread."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from kvfs.engine.batch import TILE, Span
+from kvfs.engine.context import Context, Logits
+from kvfs.runner.job import RunnerCounts
+from kvfs.runner.task import Task
+
+# Waking the event loop for every token would slow a fast model, so they go out this often.
+_BURST_SECONDS = 0.04
+
+
+class Stepper:
+    def __init__(self, context: Context, counts: RunnerCounts) -> None:
+        self._context = context
+        self._counts = counts
+
+    def prefill(self, task: Task, most: int) -> None:
+        """Read up to `most` tokens of one prompt.
+
+        Prompts never share a batch. Its shape changes the logits slightly, and a request's
+        answer should not depend on what else happened to be running.
+        """
+        job, sequence = task.job, task.sequence
+        count = min(task.stretch, most)
+        if 0 < task.stretch - count < TILE < count:
+            count -= TILE  # leave the next step enough to fill a tile
+        start, end = sequence.length, sequence.length + count
+        answers = task.generation is not None and count == task.unread
+        logits = self._decode([Span(sequence.id, start, sequence.tokens[start:end], answers)])
+        sequence.length = end
+        job.position = min(end, len(job.chain))
+        job.report.computed_tokens += count
+        self._counts.computed_tokens += count
+        if answers:
+            self._advance(task, logits[0])
+
+    def generate(self, tasks: Sequence[Task], interrupted: Callable[[], bool]) -> None:
+        """Generate for several tasks at once, until one ends or a short while has passed."""
+        deadline = time.perf_counter() + _BURST_SECONDS
+        while True:
+            spans = [Span(t.sequence.id, t.sequence.length, _latest(t), True) for t in tasks]
+            for task, logits in zip(tasks, self._decode(spans), strict=True):
+                task.sequence.length += 1
+                self._advance(task, logits)
+            if any(t.finished for t in tasks) or interrupted() or time.perf_counter() > deadline:
+                return
+
+    def _decode(self, spans: list[Span]) -> list[Logits]:
+        started = time.perf_counter()
+        logits = self._context.decode(spans)
+        self._counts.decode_seconds += time.perf_counter() - started
+        self._counts.engine_steps += 1
+        return logits
+
+    def _advance(self, task: Task, logits: Logits) -> None:
+        assert task.job.generation is not None
+        task.job.generation.advance(logits)
+        task.job.report.generated_tokens += 1
+        self._counts.generated_tokens += 1
+
+
+def _latest(task: Task) -> list[int]:
+    assert task.job.generation is not None
+    return task.job.generation.tokens[-1:]
