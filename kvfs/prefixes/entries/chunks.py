@@ -1,0 +1,221 @@
+"""A prefix's chunks directory, where blobs are listed, pruned, linked and copied in."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from kvfs.files.tree import Access
+from kvfs.prefixes.entries.base import (
+    Attributes,
+    Change,
+    Directory,
+    Entry,
+    Handle,
+    Numbering,
+    refusal,
+    writes,
+)
+from kvfs.prefixes.entries.derived import Descriptor, derived_attributes, derived_inode
+from kvfs.prefixes.folder import Folder
+from kvfs.prefixes.intake import Arrival
+from kvfs.prefixes.library import Library
+from kvfs.prefixes.names import CHUNKS, blob_name
+from kvfs.processes import Caller
+from kvfs.store.index import Blob
+from kvfs.store.keys import Label
+
+_ACCESS = Access(stat.S_IFREG | 0o644, os.getuid(), os.getgid())
+
+
+class ChunkFile(Entry):
+    """One inode, in every prefix that holds the blob."""
+
+    def __init__(self, library: Library, blob: Blob) -> None:
+        self.library = library
+        self.blob = blob
+        self.inode = Numbering.CHUNK.inode(blob.serial)
+
+    async def attributes(self) -> Attributes:
+        holders = self.library.services.store.ledger.holders.get(self.blob.key, ())
+        # Counting thousands of holders exactly would make listing a shared chunk slow.
+        many = len(holders) > 64
+        links = len(holders) if many else sum(hold.owner is not None for hold in holders)
+        blob = self.blob
+        return Attributes(_ACCESS, blob.size, blob.mtime_ns, max(links, 1), keep_values=True)
+
+    async def change(self, change: Change, caller: Caller) -> None:
+        """Keeping the time lets a second rsync skip the file."""
+        if change.mtime_ns is not None:
+            self.blob.mtime_ns = change.mtime_ns
+            with suppress(OSError):
+                path = self.library.services.store.disk.path(self.blob.key)
+                os.utime(path, ns=(change.mtime_ns, change.mtime_ns))
+
+    async def open(self, flags: int, caller: Caller) -> Handle:
+        store, blob = self.library.services.store, self.blob
+        if store.index.get(blob.key) is not blob:
+            raise refusal(errno.ESTALE)
+        if writes(flags):
+            return Handle()  # a blob never changes, but a prefix may be copied over itself
+        with ExitStack() as resources:
+            resources.enter_context(store.in_use([blob.key]))
+            fd = os.open(store.disk.path(blob.key), os.O_RDONLY)
+            resources.callback(os.close, fd)
+            resources.callback(store.disk.drop_pages, fd)
+            return Descriptor(fd, resources.pop_all(), direct=not store.disk.page_cache)
+
+
+class ArrivingFile(Entry):
+    def __init__(self, library: Library, folder: Folder, arrival: Arrival) -> None:
+        self.library = library
+        self.folder = folder
+        self.arrival = arrival
+        self.inode = Numbering.ARRIVAL.inode(arrival.serial)
+
+    @property
+    def adopted(self) -> ChunkFile | None:
+        label = self.arrival.label
+        blob = label and self.library.services.store.index.get(label.key)
+        return ChunkFile(self.library, blob) if blob else None
+
+    async def attributes(self) -> Attributes:
+        arrival = self.arrival
+        return Attributes(arrival.access, arrival.size, arrival.mtime_ns or time.time_ns())
+
+    async def change(self, change: Change, caller: Caller) -> None:
+        self.arrival.mtime_ns = change.mtime_ns or self.arrival.mtime_ns
+        if self.adopted:
+            await self.adopted.change(change, caller)
+
+    async def open(self, flags: int, caller: Caller) -> Handle:
+        if writes(flags):
+            return _Copying(self, caller)
+        return await self.adopted.open(flags, caller) if self.adopted else Handle()
+
+
+class _Copying(Handle):
+    def __init__(self, file: ArrivingFile, caller: Caller) -> None:
+        self._file = file
+        self._arrival = file.arrival
+        self._caller = caller
+        self._intake = file.folder.open_intake()
+        self._intake.begin(file.arrival)
+        file.library.folders.copying(file.folder, caller.pid)
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._file.library.folders.stir(self._caller.pid)
+        self._intake.write(self._arrival, offset, data)
+
+    def truncate(self, size: int) -> None:
+        if size > self._arrival.size:
+            self.write(size, b"")
+
+    async def flush(self) -> None:
+        """The shell closes a descriptor before it has written, so only a whole blob is judged."""
+        if self._arrival.incoming and self._arrival.incoming.complete:
+            self._intake.finish(self._arrival)
+            await self._file.change(Change(None, None, None, self._arrival.mtime_ns), self._caller)
+            await self._file.folder.take_in()
+
+    def release(self) -> None:
+        self._intake.finish(self._arrival)
+
+
+class ChunkDirectory(Directory):
+    def __init__(self, library: Library, folder: Folder) -> None:
+        self.library = library
+        self.folder = folder
+        self.inode = derived_inode(folder, CHUNKS)
+
+    async def attributes(self) -> Attributes:
+        file = derived_attributes(self.folder, 0)
+        mode = stat.S_IMODE(file.access.mode)
+        access = file.access._replace(mode=stat.S_IFDIR | mode | (mode & 0o444) >> 2)
+        return file._replace(access=access, keep_values=True)
+
+    def lookup(self, name: str, caller: Caller) -> Entry | None:
+        folder = self.folder
+        if folder.visitors.hides(f"{CHUNKS}/{name}", caller.pid):
+            return None
+        if folder.prefix and (blob := folder.prefix.blob(name)):
+            return ChunkFile(self.library, blob)
+        if folder.intake and (arrival := folder.intake.arrivals.get(name)):
+            arriving = ArrivingFile(self.library, folder, arrival)
+            if arrival.refusal and not folder.visitors.is_copier(caller.pid):
+                return None
+            return (name == arrival.name and arriving.adopted) or arriving
+        return None
+
+    async def listing(self, caller: Caller) -> Sequence[str]:
+        folder = self.folder
+        await folder.until_current()
+        if folder.prefix:
+            await folder.prefix.measure()
+        return self.names(caller)
+
+    def names(self, caller: Caller) -> list[str]:
+        folder = self.folder
+        stored = [blob.label.name for blob in folder.prefix.blobs()] if folder.prefix else []
+        names = dict.fromkeys([*stored, *(folder.intake.arrivals if folder.intake else ())])
+        return [name for name in names if self.lookup(name, caller)]
+
+    async def create(
+        self, name: str, mode: int, flags: int, caller: Caller
+    ) -> tuple[Entry, Handle]:
+        file = self._arrive(name, caller)
+        return file, _Copying(file, caller)
+
+    async def link(self, entry: Entry, name: str, caller: Caller) -> Entry:
+        label = _label(entry)
+        file, intake = self._arrive(name, caller), self.folder.open_intake()
+        if isinstance(label, str):
+            intake.refuse(file.arrival, label)
+        else:
+            intake.accept(file.arrival, label)
+            await self.folder.take_in()
+        return file.adopted or file
+
+    async def rename(self, name: str, target: Directory, new_name: str, caller: Caller) -> None:
+        entry = self.existing(name, caller)
+        if not isinstance(target, ChunkDirectory):
+            raise refusal(errno.EXDEV)  # mv then copies and removes
+        label = _label(entry)
+        if not isinstance(label, str) and label.name != new_name:
+            raise refusal(errno.EPERM)  # a blob's name follows from what it holds
+        await target.link(entry, new_name, caller)
+        if target.folder is not self.folder:
+            await self.remove(name, caller)
+        elif self.folder.intake:
+            self.folder.intake.arrivals.pop(name, None)
+
+    async def remove(self, name: str, caller: Caller) -> None:
+        folder = self.folder
+        if folder.intake and name in folder.intake.arrivals:
+            folder.intake.remove(name)
+        if folder.prefix and (blob := folder.prefix.blob(name)):
+            folder.prefix.prune(blob)
+
+    def _arrive(self, name: str, caller: Caller) -> ArrivingFile:
+        folder, meant = self.folder, blob_name(name)
+        if not folder.directory.exists:
+            raise refusal(errno.ENOENT)
+        if meant is None:
+            folder.report(f"{CHUNKS}/{name}", "refused: only .kv and .ckpt files belong here")
+            raise refusal(errno.EPERM)
+        self.library.folders.copying(folder, caller.pid)
+        folder.visitors.made(f"{CHUNKS}/{name}", caller.pid)
+        arrival = Arrival(meant, _ACCESS._replace(uid=caller.uid, gid=caller.gid))
+        folder.open_intake().arrivals[name] = arrival
+        return ArrivingFile(self.library, folder, arrival)
+
+
+def _label(entry: Entry) -> Label | str:
+    """What a file holds, or why it was refused."""
+    if isinstance(entry, ChunkFile):
+        return entry.blob.label
+    if isinstance(entry, ArrivingFile):
+        return entry.arrival.label or entry.arrival.refusal or "it is still being written"
+    raise refusal(errno.EXDEV)

@@ -1,0 +1,191 @@
+"""What the daemon knows about one directory, and how that follows the files in it."""
+
+import itertools
+import re
+import stat
+import time
+from dataclasses import dataclass, field
+
+from kvfs.errors import Failed
+from kvfs.files.tree import Access, Node
+from kvfs.prefixes import names
+from kvfs.prefixes.answers import Answer
+from kvfs.prefixes.copiers import LINGER_SECONDS, Visitors
+from kvfs.prefixes.intake import Intake
+from kvfs.prefixes.prefix import Prefill, Prefix
+from kvfs.prefixes.prompts import Reading
+from kvfs.prefixes.record import Extent
+from kvfs.prefixes.services import Services
+
+_MOST_PROBLEMS = 200
+# How the daemon's own files begin, to know them again when they are copied in.
+_REPORT_FORMS = {
+    names.STATUS: re.compile(rb"ready\n|partial \d|prefilling \d|error: |\Z"),
+    names.META: re.compile(rb'\{\n  "tokens": \d+,\n  "cached_tokens"|\Z'),
+    names.TOKENS: re.compile(rb"[\d\n]*\Z"),
+}
+
+
+@dataclass(eq=False)
+class Ask:
+    """An ask from the time it is opened until its answer is a file."""
+
+    name: str
+    access: Access
+    answer: Answer = field(default_factory=Answer)
+    opened_ns: int = field(default_factory=time.time_ns)
+    text: bytearray = field(default_factory=bytearray)
+    parts_read: int = 0
+    readers: int = 0
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+class Folder:
+    def __init__(self, services: Services, directory: Node) -> None:
+        self.directory = directory
+        self.prefix: Prefix | None = None
+        self.intake: Intake | None = None
+        self.visitors = Visitors()
+        self.asks: dict[str, Ask] = {}  # by the answer's name
+        self.problems: dict[str, str] = {}
+        self.source_writers = 0
+        self.state_file: tuple[Extent, int] | None = None  # the size that it last came to
+        self._services = services
+        self._seen: tuple[str, Extent] | None = None
+        self._linger_until = 0.0
+
+    @property
+    def is_control(self) -> bool:
+        return self.directory.path == names.CONTROL
+
+    @property
+    def source(self) -> Node | None:
+        files = filter(None, map(self.directory.children.get, names.SOURCES))
+        return next((file for file in files if stat.S_ISREG(file.access.mode)), None)
+
+    @property
+    def live_prefix(self) -> Prefix | None:
+        """A prefix outlasts its source for a moment, since editors remove that to save it."""
+        return self.prefix if self._seen else None
+
+    @property
+    def held_back(self) -> bool:
+        """Whether a prefill is waiting for a copy to end."""
+        return self.visitors.copier is not None and bool(self.prefix and not self.prefix.ready)
+
+    def report(self, name: str, problem: str | None) -> None:
+        """Set or clear a line of `status`."""
+        self.problems.pop(name, None)
+        if problem:
+            self.problems[name] = problem
+            if len(self.problems) > _MOST_PROBLEMS:
+                del self.problems[next(iter(self.problems))]
+
+    def refresh(self, note: bytes = b"") -> None:
+        """Follow a change to the directory's names, or to its source's text."""
+        source = self.source
+        seen = (source.name, Extent(source.size, source.digest)) if source else None
+        if self.prefix is None:
+            if source:
+                self._displace_reports()
+                self.prefix = Prefix(self._services, self.directory, source, note)
+        elif source is None:
+            if self._seen:
+                self._linger_until = time.monotonic() + LINGER_SECONDS
+                if self.prefix.prefill:
+                    self.prefix.prefill.stop()
+        elif seen != self._seen or source is not self.prefix.source:
+            self._displace_reports()
+            self.prefix.rewritten(source)
+        if seen != self._seen:
+            for ask in list(self.asks.values()):
+                self.fail(ask, Failed("the source changed before the answer was complete"))
+        self._seen = seen
+        if self.prefix:
+            self.prefix.repin()
+
+    def fail(self, ask: Ask, error: Exception) -> None:
+        """The answer goes, and its readers get an error."""
+        if not ask.answer.done:
+            ask.answer.end(Failed(str(error)))
+            self.asks = {name: other for name, other in self.asks.items() if other is not ask}
+            self.report(ask.name, str(error))
+
+    def open_intake(self) -> Intake:
+        if self.intake is None:
+            self.intake = Intake(self._services.store, self.report)
+        return self.intake
+
+    async def take_in(self) -> None:
+        """Match what has been copied in with the source, if there is one yet."""
+        if prefix := self.live_prefix:
+            reading = await prefix.read()
+            if self.intake and isinstance(reading, Reading) and not prefix.gone:
+                self.intake.hand_over(prefix, reading)
+
+    async def end_copy(self) -> None:
+        """A chunks directory without a source stays, for the source that may yet come."""
+        self.visitors.end_copy()
+        self.visitors.removed.clear()
+        if self.live_prefix and self.intake:
+            await self.take_in()
+            if self.intake and not (self.intake.busy or self.visitors.copier):
+                self.close_intake()
+
+    def close_intake(self) -> None:
+        if self.intake:
+            self.intake.close()
+            self.intake = None
+
+    def prefill_soon(self, *, unattended: bool = True) -> None:
+        if (prefix := self.live_prefix) and not self._services.stopping:
+            prefill = prefix.start(Prefill(unattended=unattended))
+            self._services.spawn(self._rest_after, prefill)
+
+    async def until_current(self) -> None:
+        """Wait for a prefill that nobody else is waiting for, so that no report is stale."""
+        prefix = self.prefix
+        if prefix is not None:
+            await prefix.settled.until(
+                lambda: (
+                    prefix.gone
+                    or not (self.held_back or (prefix.prefill and prefix.prefill.unattended))
+                )
+            )
+
+    def rest(self) -> bool:
+        """Let go of what was kept for a change that is over. Returns whether all is at rest."""
+        self.visitors.expire()
+        prefix = self.prefix
+        if prefix and not self._seen and time.monotonic() > self._linger_until:
+            self.discard()
+        elif prefix and (not self._seen or prefix.prefill or self.source_writers):
+            return False
+        elif prefix and not self.visitors.copier:
+            prefix.forget_old_text()
+        return not (self.visitors.copier or self.visitors.removed)
+
+    def discard(self) -> None:
+        self.close_intake()
+        self.problems.clear()
+        if self.prefix:
+            self.prefix.discard()
+            self.prefix = None
+
+    async def _rest_after(self, prefill: Prefill) -> None:
+        await prefill.done.wait()
+        self.rest()
+
+    def _displace_reports(self) -> None:
+        """Free the daemon's names. A copied report goes, and anything else is kept aside."""
+        tree, children = self._services.tree, self.directory.children
+        for name in children.keys() & set(names.IN_PREFIX):
+            node, form = children[name], _REPORT_FORMS.get(name)
+            if form and stat.S_ISREG(node.access.mode) and form.match(tree.read(node)):
+                tree.remove(node)
+            else:
+                aside = f"{name}.orig"
+                while aside in children:
+                    aside += ".orig"
+                tree.move(node, self.directory, aside)
+            self._services.announce(self.directory, name)

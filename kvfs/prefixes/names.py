@@ -1,0 +1,42 @@
+"""The names that mean something in the tree, and the limits on what users put there."""
+
+import re
+
+from kvfs.sizes import MIB
+
+PROMPT, SYSTEM, MESSAGES = SOURCES = ("prompt", "system", "messages.json")
+OPTIONS = "options.json"
+PIN = "pin"
+CHUNKS = "chunks"
+STATUS, META, TOKENS = REPORTS = ("status", "meta.json", "tokens")
+STATE = "state.bin"
+AUTO = "auto"
+CONTROL = ".kvfs"
+QUOTA, MODEL, STATS = "quota", "model.json", "stats.json"
+OVERVIEW = "prefixes.json"
+
+LISTED_IN_PREFIX = (CHUNKS, *REPORTS)
+IN_PREFIX = (*LISTED_IN_PREFIX, STATE)
+LISTED_IN_CONTROL = (MODEL, QUOTA, STATS, STATUS)
+IN_CONTROL = (*LISTED_IN_CONTROL, OVERVIEW)
+
+MAX_FILE_BYTES = 16 * MIB
+MAX_NAME_BYTES = 255
+MAX_PENDING_ASKS = 1024
+
+_BLOB = re.compile(r"(?P<name>[^.].*\.(?:kv|ckpt))|\.(?P<temporary>.+\.(?:kv|ckpt))\.\w+")
+
+
+def answer_name(name: str) -> str | None:
+    """The answer that belongs to an ask, or None if the name is no ask."""
+    return name.removesuffix("ask") + "answer" if name == "ask" or name.endswith(".ask") else None
+
+
+def is_answer(name: str) -> bool:
+    return name == "answer" or name.endswith(".answer")
+
+
+def blob_name(name: str) -> str | None:
+    """The blob that a file in chunks/ is meant to be. rsync writes .NAME.XXXXXX first."""
+    match = _BLOB.fullmatch(name)
+    return match and (match["name"] or match["temporary"])
