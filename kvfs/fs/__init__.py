@@ -1,0 +1,1 @@
+"""The FUSE layer: inodes, handles, interrupts and errnos."""
