@@ -1,0 +1,88 @@
+"""The routes."""
+
+from typing import Any, TypeVar
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from kvfs.errors import KvfsError, TooLarge
+from kvfs.http.failures import error_response
+from kvfs.http.requests import ChatRequest, CompletionRequest, Request
+from kvfs.http.responses import AnswerResponse
+from kvfs.http.shapes import ChatCompletion, Completion
+from kvfs.inputs import check, read_json, read_text
+from kvfs.prefixes.library import Library
+from kvfs.prefixes.names import MAX_FILE_BYTES
+from kvfs.sizes import format_size
+
+Body = TypeVar("Body", bound=Request)
+
+_GAUGES = {"quota_bytes", "used_bytes", "running_jobs", "waiting_jobs", "remote_pending_uploads"}
+
+
+def make_app(library: Library) -> Starlette:
+    model = library.reports.model()
+
+    async def chat(http: HttpRequest) -> Response:
+        request = await _read(http, ChatRequest)
+        conversation, use = request.conversation(), request.tool_use()
+        answer = await library.conversations.chat(conversation, request.options(), use)
+        return AnswerResponse(ChatCompletion(answer, request.model or model["name"]), request)
+
+    async def complete(http: HttpRequest) -> Response:
+        request = await _read(http, CompletionRequest)
+        answer = await library.conversations.complete(request.prompt, request.options())
+        return AnswerResponse(Completion(answer, request.model or model["name"]), request)
+
+    async def models(http: HttpRequest) -> Response:
+        entry = {"id": model["name"], "object": "model", "created": 0, "owned_by": "kvfs"}
+        entry["context_length"] = model["context_size"]
+        return JSONResponse(entry if http.path_params else {"object": "list", "data": [entry]})
+
+    async def health(http: HttpRequest) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(http: HttpRequest) -> Response:
+        return PlainTextResponse(_prometheus(library.reports.stats()))
+
+    async def refuse(http: HttpRequest, error: Exception) -> Response:
+        return error_response(error)
+
+    async def ignore(http: HttpRequest, error: Exception) -> Response:
+        return Response(status_code=400)
+
+    routes = [
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/completions", complete, methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", models),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ]
+    handlers: dict[Any, Any] = dict.fromkeys([KvfsError, HTTPException, Exception], refuse)
+    return Starlette(routes=routes, exception_handlers=handlers | {ClientDisconnect: ignore})
+
+
+async def _read(http: HttpRequest, shape: type[Body]) -> Body:
+    too_large = TooLarge(f"a request may hold at most {format_size(MAX_FILE_BYTES)}")
+    if int(http.headers.get("content-length", 0)) > MAX_FILE_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in http.stream():
+        body += piece
+        if len(body) > MAX_FILE_BYTES:
+            raise too_large
+    return check(shape, read_json(read_text(bytes(body), "request"), "request"), "request")
+
+
+def _prometheus(stats: dict[str, Any]) -> str:
+    lines = []
+    for name, value in stats.items():
+        if name != "pid":
+            kind, suffix = ("gauge", "") if name in _GAUGES else ("counter", "_total")
+            lines += [f"# TYPE kvfs_{name}{suffix} {kind}\n", f"kvfs_{name}{suffix} {value}\n"]
+    return "".join(lines)

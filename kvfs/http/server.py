@@ -1,0 +1,41 @@
+"""Listening."""
+
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import hypercorn.trio
+from hypercorn.config import Config
+
+from kvfs.errors import CannotStart, describe
+from kvfs.http.app import make_app
+from kvfs.http.guard import Guard, is_loopback
+from kvfs.prefixes.library import Library
+
+
+class Server:
+    def __init__(self, host: str, port: int, api_key: str | None) -> None:
+        """Takes the port at once, so that a busy one is known before the model is loaded."""
+        if not (api_key or is_loopback(host)):
+            raise CannotStart(f"--host {host} lets other machines in: give an --api-key too")
+        self._host = host
+        self._api_key = api_key or None
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._socket = socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            raise CannotStart(
+                f"cannot listen on {host}:{port} ({describe(error)}): choose another --port"
+            ) from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def serve(self, library: Library, stop: Callable[[], Awaitable[None]]) -> None:
+        config = Config()
+        config.bind = [f"fd://{self._socket.detach()}"]
+        config.backlog = 1024
+        config.graceful_timeout = 1
+        config.keep_alive_timeout = 75
+        config.errorlog = logging.getLogger("hypercorn")
+        app: Any = Guard(make_app(library), self._host, self._api_key)
+        await hypercorn.trio.serve(app, config, shutdown_trigger=stop, mode="asgi")
