@@ -1,0 +1,3 @@
+from kvfs.cli import main
+
+main(prog_name="kvfs")

@@ -1,0 +1,5 @@
+"""The `kvfs` command."""
+
+from kvfs.cli.commands import main
+
+__all__ = ["main"]

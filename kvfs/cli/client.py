@@ -1,0 +1,18 @@
+"""Reading a running daemon's reports through its mount."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kvfs.daemon.mounts import FILESYSTEM, filesystem_at
+from kvfs.errors import BadInput
+from kvfs.prefixes.names import CONTROL
+
+
+def require_mount(directory: Path) -> None:
+    if filesystem_at(directory) != FILESYSTEM:
+        raise BadInput(f"kvfs is not mounted on {directory}")
+
+
+def report(directory: Path, name: str) -> Any:
+    return json.loads((directory / CONTROL / name).read_bytes())

@@ -1,0 +1,108 @@
+"""The subcommands. Each imports what it needs, so that the quick ones start quickly."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvfs.cli.options import cache_dir_option, mount_options
+from kvfs.daemon import mounts
+from kvfs.daemon.config import Config
+from kvfs.engine.settings import Settings
+from kvfs.errors import KvfsError, describe
+from kvfs.sizes import format_size
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this
+        except (KvfsError, OSError) as error:
+            raise click.ClickException(describe(error)) from None
+
+
+class _MountPoint(click.Path):
+    """Completes like a directory, but never looks at it: its daemon may be dead."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        return mounts.resolve(value)
+
+
+_directory = click.argument("directory", type=_MountPoint(file_okay=False))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="kvfs")
+def main() -> None:
+    """Keep the prompts that a local model has read, as files."""
+
+
+@main.command()
+@_directory
+@mount_options
+def mount(directory: Path, model: str, foreground: bool, no_page_cache: bool, **rest: Any) -> None:
+    """Mount a model's prompt cache on DIRECTORY.
+
+    Each option is also an environment variable, like KVFS_CACHE_DIR.
+    """
+    from kvfs.cli.hub import local_model
+
+    rest |= {"model": os.path.abspath(local_model(model)), "flash_attn": rest["flash_attn"] == "on"}
+    engine = Settings(**{field.name: rest.pop(field.name) for field in fields(Settings)})
+    config = Config(str(directory), engine, page_cache=not no_page_cache, **rest)
+    if foreground:
+        from kvfs.daemon.main import run
+
+        run(config, lambda: click.echo(f"kvfs is mounted on {directory}", err=True))
+    else:
+        from kvfs.daemon.background import start
+
+        start(config)
+
+
+@main.command()
+@_directory
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=120,
+    show_default=True,
+    help="Seconds to wait for uploads to the remote.",
+)
+def unmount(directory: Path, timeout: float) -> None:
+    """Store all finished work, and stop the daemon."""
+    from kvfs.cli.unmount import unmount
+
+    unmount(directory, timeout)
+
+
+@main.command()
+@_directory
+@click.option("--watch", is_flag=True, help="Keep drawing until interrupted.")
+@click.option("--all", "everything", is_flag=True, help="Show every prefix, however many.")
+def status(directory: Path, watch: bool, everything: bool) -> None:
+    """Show the prefixes, the quota and running work."""
+    from kvfs.cli.status import show
+
+    show(directory, watch=watch, everything=everything)
+
+
+@main.command()
+@cache_dir_option
+def check(cache_dir: str) -> None:
+    """Audit an unmounted cache directory, checksums included."""
+    from kvfs.daemon.check import check
+
+    found = check(Path(cache_dir))
+    for problem in found.problems:
+        click.echo(problem)
+    click.echo(
+        f"{found.blobs} whole blobs ({format_size(found.size)}), {len(found.damage)} damaged, "
+        f"{len(found.leftovers)} left over"
+    )
+    if found.problems:
+        raise click.ClickException("no user's file is affected: mount it, and kvfs replaces these")

@@ -1,0 +1,33 @@
+"""`mount.kvfs`, which mount(8) runs for an fstab line of type kvfs."""
+
+import click
+
+from kvfs.cli.commands import main as kvfs
+
+# Options that are meant for mount(8) or systemd, or that every kvfs mount has anyway.
+_GENERIC = {
+    "defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner",
+    "group", "exec", "noexec", "suid", "nosuid", "dev", "nodev", "atime", "noatime", "relatime",
+    "comment",
+}  # fmt: skip
+
+
+def mount_arguments(model: str, directory: str, options: str) -> list[str]:
+    arguments = ["mount", f"--model={model}"]
+    for option in filter(None, options.split(",")):
+        name, equals, value = option.partition("=")
+        if name not in _GENERIC and not name.lower().startswith("x-"):
+            arguments.append(f"--{name.replace('_', '-')}{equals}{value}")
+    return [*arguments, "--", directory]
+
+
+@click.command()
+@click.argument("model")
+@click.argument("directory")
+@click.option("-o", "options", default="", help="Options of kvfs mount, like quota=20G,port=8080.")
+@click.option("-f", "fake", is_flag=True, help="Do everything but mount.")
+@click.option("-s", "-n", "-v", "_ignored", count=True, help="Ignored.")
+def main(model: str, directory: str, options: str, fake: bool, _ignored: int) -> None:
+    """Mount MODEL's prompt cache on DIRECTORY."""
+    if not fake:
+        kvfs(mount_arguments(model, directory, options), prog_name="kvfs")

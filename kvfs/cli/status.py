@@ -1,0 +1,150 @@
+"""`kvfs status`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvfs.cli.client import report, require_mount
+from kvfs.cli.sharing import Branch, sharing_tree
+from kvfs.prefixes.names import OVERVIEW
+from kvfs.sizes import format_size
+
+_MOST_BARS = 6
+_FEWEST_ROWS = 8
+_COLOURS = {"ready": "green", "partial": "yellow", "prefilling": "cyan", "error:": "red"}
+
+
+def show(directory: Path, *, watch: bool, everything: bool) -> None:
+    require_mount(directory)
+    console = Console(highlight=False)
+
+    def draw() -> RenderableType:
+        fits = console.is_terminal and not everything
+        return _page(report(directory, OVERVIEW), console.height if fits else None)
+
+    if not watch:
+        return console.print(draw())
+    with suppress(KeyboardInterrupt), Live(console=console, auto_refresh=False) as live:
+        while True:
+            started = time.monotonic()
+            live.update(draw(), refresh=True)
+            time.sleep(max(0.5, 4 * (time.monotonic() - started)))  # a big mount is slow to list
+
+
+def _page(overview: dict[str, Any], height: int | None) -> RenderableType:
+    summary, work = _summary(overview), _work(overview["work"])
+    rows = height and max(height - summary.row_count - work.row_count - 6, _FEWEST_ROWS)
+    parts = [summary, work] if work.row_count else [summary]
+    return Group(
+        *(piece for part in parts for piece in (part, "")), _tree(overview["prefixes"], rows)
+    )
+
+
+def _summary(overview: dict[str, Any]) -> Table:
+    model, stats = overview["model"], overview["stats"]
+    quota, used = stats["quota_bytes"], stats["used_bytes"]
+    reused, computed = stats["reused_tokens"], stats["computed_tokens"]
+    lines = [
+        ("Model", f"{model['name']}, context {model['context_size']:,}, {model['mode']}"),
+        (
+            "Quota",
+            f"{format_size(used)} of {format_size(quota)} ({used / (quota or 1):.0%}): "
+            f"{format_size(overview['model_bytes'])} this model, "
+            f"{format_size(overview['pinned_bytes'])} pinned",
+        ),
+        *(
+            ("", f"{format_size(size)} another model: {difference}")
+            for difference, size in overview["other_models"].items()
+        ),
+        (
+            "Hits",
+            f"{reused / (reused + computed or 1):.0%}: {reused:,} tokens reused, "
+            f"{computed:,} computed, {stats['generated_tokens']:,} generated",
+        ),
+    ]
+    if stats["evicted_chunks"] or stats["corrupt_chunks"]:
+        lines.append(
+            ("Lost", "{evicted_chunks:,} evicted, {corrupt_chunks:,} damaged".format(**stats))
+        )
+    if overview["remote"]:
+        down, up = (format_size(stats[f"remote_{way}_bytes"]) for way in ("fetched", "uploaded"))
+        counts = "{remote_hits:,} hits, {remote_errors:,} errors".format(**stats)
+        queued = stats["remote_pending_uploads"]
+        lines.append(("Remote", f"{counts}, {down} fetched, {up} uploaded, {queued:,} queued"))
+    table = Table.grid(Column(style="bold", min_width=6), Column(no_wrap=True), padding=(0, 1))
+    for label, text in lines:
+        table.add_row(label, Text(text))
+    return table
+
+
+def _work(work: list[dict[str, Any]]) -> Table:
+    table = Table.grid(Column(no_wrap=True, max_width=32), padding=(0, 2))
+    for job in sorted(work, key=lambda job: not job["done"])[:_MOST_BARS]:
+        progress = f"{job['done']:,}/{job['total']:,}"
+        if job["generated"]:
+            progress = f"generated {job['generated']:,}"
+        bar = ProgressBar(job["total"] or 1, job["done"], width=24)
+        table.add_row(_plain(job["name"]), bar, progress)
+    if len(work) > _MOST_BARS:
+        table.add_row(Text(f"and {len(work) - _MOST_BARS:,} more", "dim"))
+    return table
+
+
+def _tree(prefixes: list[dict[str, Any]], rows: int | None) -> RenderableType:
+    if not prefixes:
+        return Text("No prefixes yet: make a directory and write a prompt file in it.", "dim")
+    table = Table(
+        Column("Prefix", no_wrap=True, max_width=42),
+        Column("Tokens", justify="right", min_width=6),
+        Column("Own", justify="right", min_width=6),
+        Column("State", no_wrap=True, max_width=20 if rows else None),
+        box=None,
+        pad_edge=False,
+    )
+    for row in _rows(sharing_tree(prefixes), rows or 3 * len(prefixes), None):
+        table.add_row(*row)
+    return table
+
+
+def _rows(branches: list[Branch], room: int, indent: str | None) -> Iterator[tuple[Any, ...]]:
+    """The most recently used first, in at most `room` rows."""
+    for number, branch in enumerate(branches):
+        rest = branches[number:]
+        last = len(rest) == 1 or room == 1
+        guide = "" if indent is None else indent + ("└─ " if last else "├─ ")
+        if room == 1 and len(rest) > 1:
+            label = Text(f"{guide}{sum(other.count for other in rest):,} more (--all)", "dim")
+            yield label, "", format_size(sum(map(_total, rest)))
+            return
+        if prefix := branch.prefix:
+            state = Text(prefix["state"], _COLOURS.get(prefix["state"].split()[0], ""))
+            state.append(", pinned" if prefix["pinned"] else "")
+            name = Text(guide) + _plain(prefix["path"])
+            rows = [(name, f"{prefix['tokens']:,}", format_size(branch.size), state)]
+        else:
+            share = room - 1 - min(len(rest) - 1, (room + 1) // 2)  # leave the others some rows
+            label = Text(f"{guide}shared by {branch.count:,}", "dim")
+            size = format_size(branch.size if share > 0 else _total(branch))
+            rows = [(label, "", size, Text())]
+            if share > 0:
+                below = "" if indent is None else indent + ("   " if last else "│  ")
+                rows += _rows(branch.children, share, below)
+        room -= len(rows)
+        yield from rows
+
+
+def _total(branch: Branch) -> int:
+    return branch.size + sum(map(_total, branch.children))
+
+
+def _plain(name: str) -> Text:
+    """A user's name, which must not be read as markup or steer the terminal."""
+    return Text("".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in name))

@@ -1,0 +1,1 @@
+"""Start-up and shutdown: wires the rest together."""
