@@ -4,9 +4,11 @@ It is a new process rather than a fork, which threads make unsafe. Its options g
 pipe, so that the API key is not on its command line.
 """
 
+import faulthandler
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from kvfs.daemon.config import Config
@@ -63,14 +65,11 @@ def _main() -> None:
 
 
 def _log_to(path: Path) -> None:
-    try:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    except OSError:
-        return  # a full disk is no reason not to serve
-    if os.fstat(fd).st_size > _MOST_LOG_BYTES:
-        os.ftruncate(fd, 0)
-    os.dup2(fd, 2)
-    os.close(fd)
+    """Only Python's output goes there. What llama.cpp prints can quote users' text."""
+    with suppress(OSError):  # a full disk is no reason not to serve
+        long = path.exists() and path.stat().st_size > _MOST_LOG_BYTES
+        sys.stderr = path.open("w" if long else "a", buffering=1, errors="backslashreplace")
+        faulthandler.enable()
 
 
 if __name__ == "__main__":

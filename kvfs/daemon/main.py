@@ -37,7 +37,6 @@ _LAST_UPLOADS_SECONDS = 10
 
 def run(config: Config, ready: Callable[[], None]) -> None:
     """Calls `ready` once the mount answers, and returns after it has been unmounted."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     directory, root = Path(config.directory), Path(config.cache_dir)
     model_files(config.engine.model)
     prepare_mount_point(directory, allow_other=config.allow_other)
@@ -115,6 +114,7 @@ class _Daemon:
                     if self._server:
                         http.start_soon(self._server.serve, library, self._stop.wait)
                     ready()
+                    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
                     await self._stop.wait()
                     self._cache.announce_stopping()
                     await library.stop_work()  # while the mount can still tell those who wait

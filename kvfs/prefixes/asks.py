@@ -49,6 +49,9 @@ class Asks:
         """Replace an ask's answer with a pending one. Every ask that is opened must be started."""
         if (answer := self.admit(folder, name)) is None:
             return None
+        if folder.source:  # the ask must see what a reader of the source would
+            self._drafts.save(folder.source)
+            folder.refresh()
         if old := folder.directory.children.get(answer):
             self._services.tree.remove(old)
         folder.report(name, None)
@@ -58,9 +61,6 @@ class Asks:
         return ask
 
     def start(self, folder: Folder, ask: Ask, file: Node) -> None:
-        if folder.source:  # the ask must see what a reader of the source would
-            self._drafts.save(folder.source)
-            folder.refresh()
         self._services.spawn(self._run, folder, ask, self._drafts.content(file))
 
     async def _run(self, folder: Folder, ask: Ask, question: bytes) -> None:

@@ -147,7 +147,6 @@ class Conversations:
             prefix.record.claim.inherit(job.claim)
             tidy = Prefill(False, unattended=True, patient=True, marks=[job.final], counted=False)
             await prefix.start(tidy).done.wait()
-        self._folders[prefix.directory].rest()
         if not prefix.blobs():
             self.evicted(prefix)
 

@@ -40,7 +40,11 @@ class Visitors:
     removed: dict[tuple[int, str], float] = field(default_factory=dict)
 
     def is_copier(self, pid: int) -> bool:
-        return self.copier is not None and self.copier.pid == pid
+        """rsync is two processes: one makes the directories, and its fork writes the files."""
+        if self.copier is None:
+            return False
+        known = self.copier.pid
+        return pid == known or is_fork_of(pid, known) or is_fork_of(known, pid)
 
     def is_makers_fork(self, pid: int) -> bool:
         return self.maker is not None and is_fork_of(pid, self.maker)
@@ -62,4 +66,5 @@ class Visitors:
         self.removed = {hidden: until for hidden, until in self.removed.items() if until > now}
 
     def end_copy(self) -> None:
-        self.maker = self.copier = self.copier_sees = None
+        self.copier = self.copier_sees = None
+        self.removed.clear()

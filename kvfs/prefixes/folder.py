@@ -88,7 +88,7 @@ class Folder:
         if self.prefix is None:
             if source:
                 self._displace_reports()
-                self.prefix = Prefix(self._services, self.directory, source, note)
+                self.prefix = Prefix(self._services, self.directory, source, note, self.rest)
         elif source is None:
             if self._seen:
                 self._linger_until = time.monotonic() + LINGER_SECONDS
@@ -126,7 +126,8 @@ class Folder:
     async def end_copy(self) -> None:
         """A chunks directory without a source stays, for the source that may yet come."""
         self.visitors.end_copy()
-        self.visitors.removed.clear()
+        if self.live_prefix:
+            self.visitors.maker = None
         if self.live_prefix and self.intake:
             await self.take_in()
             if self.intake and not (self.intake.busy or self.visitors.copier):
@@ -139,13 +140,12 @@ class Folder:
 
     def prefill_soon(self, *, unattended: bool = True) -> None:
         if (prefix := self.live_prefix) and not self._services.stopping:
-            prefill = prefix.start(Prefill(unattended=unattended))
-            self._services.spawn(self._rest_after, prefill)
+            prefix.start(Prefill(unattended=unattended))
 
-    async def until_current(self) -> None:
+    async def until_current(self, pid: int) -> None:
         """Wait for a prefill that nobody else is waiting for, so that no report is stale."""
         prefix = self.prefix
-        if prefix is not None:
+        if prefix is not None and not self.visitors.is_copier(pid):
             await prefix.settled.until(
                 lambda: (
                     prefix.gone
@@ -171,10 +171,6 @@ class Folder:
         if self.prefix:
             self.prefix.discard()
             self.prefix = None
-
-    async def _rest_after(self, prefill: Prefill) -> None:
-        await prefill.done.wait()
-        self.rest()
 
     def _displace_reports(self) -> None:
         """Free the daemon's names. A copied report goes, and anything else is kept aside."""

@@ -1,7 +1,7 @@
 """A directory with a source: its tokens, its claim on stored state, and its prefills."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -49,7 +49,16 @@ class Prefill:
 
 
 class Prefix:
-    def __init__(self, services: Services, directory: Node, source: Node, note: bytes) -> None:
+    def __init__(
+        self,
+        services: Services,
+        directory: Node,
+        source: Node,
+        note: bytes,
+        rest: Callable[[], object],
+    ) -> None:
+        """`rest` is called after each prefill."""
+        self._rest = rest
         self.directory = directory
         self.source = source
         self.prefill: Prefill | None = None
@@ -147,7 +156,8 @@ class Prefix:
 
     def note(self, report: Report) -> None:
         """Record the latest prefill or ask."""
-        self.record.last = asdict(report)
+        fields = asdict(report).items()
+        self.record.last = {name: round(v, 6) if type(v) is float else v for name, v in fields}
         self.save()
 
     def share(self) -> None:
@@ -227,6 +237,8 @@ class Prefix:
         try:
             if earlier:
                 await earlier.done.wait()
+            if not self.measured:  # it may have been appended to under another model
+                self._outgoing.add(self.record.claim.hold.keys)
             reading = await self.read()
             if isinstance(reading, KvfsError):
                 raise reading
@@ -246,6 +258,7 @@ class Prefix:
                 await self._services.try_commit()
             if self.prefill is prefill:
                 self.prefill = None
+            self._rest()
             prefill.done.set()
             self.settled.ring()
 

@@ -32,6 +32,7 @@ class Report:
     generated_tokens: int = 0
     waited_steps: int = 0
     seconds: float = 0.0
+    decode_seconds: float = 0.0
     finish_reason: str | None = None
     miss: Miss | None = None
 
@@ -40,6 +41,7 @@ class Report:
         self.reused_tokens = max(self.reused_tokens - prefill.computed_tokens, 0)
         self.computed_tokens += prefill.computed_tokens
         self.seconds += prefill.seconds
+        self.decode_seconds += prefill.decode_seconds
         self.miss = prefill.miss or self.miss
 
 

@@ -27,6 +27,7 @@ from kvfs.tokens import TOKEN_BYTES, Tokens
 _TRIVIAL_TOKENS = 32
 _PATIENCE_SECONDS = 5
 _QUIET_SECONDS = 0.02
+_STATE_FILE_HEADER = 12
 
 
 class Runner:
@@ -81,7 +82,8 @@ class Runner:
     def state_file_size(self, length: int) -> int:
         """A close upper bound."""
         layout = self.engine.layout
-        return layout.chunk_size(length) + layout.checkpoint_size(length) + TOKEN_BYTES * length
+        state = layout.chunk_size(length) + layout.checkpoint_size(length)
+        return _STATE_FILE_HEADER + TOKEN_BYTES * length + state
 
     def claim(self, job: Job) -> None:
         """Make a job's claim hold what it will store, and the checkpoints that it can reuse."""
@@ -97,7 +99,7 @@ class Runner:
             await self._run(job)
         finally:
             self.jobs.remove(job)
-            job.report.seconds = round(time.monotonic() - started, 6)
+            job.report.seconds = time.monotonic() - started
             job.report.finish_reason = job.generation.finish_reason if job.generation else None
 
     async def _run(self, job: Job) -> None:

@@ -29,7 +29,9 @@ class Stepper:
             count -= TILE  # leave the next step enough to fill a tile
         start, end = sequence.length, sequence.length + count
         answers = task.generation is not None and count == task.unread
-        logits = self._decode([Span(sequence.id, start, sequence.tokens[start:end], answers)])
+        logits = self._decode(
+            [task], [Span(sequence.id, start, sequence.tokens[start:end], answers)]
+        )
         sequence.length = end
         job.position = min(end, len(job.chain))
         job.report.computed_tokens += count
@@ -42,16 +44,19 @@ class Stepper:
         deadline = time.perf_counter() + _BURST_SECONDS
         while True:
             spans = [Span(t.sequence.id, t.sequence.length, _latest(t), True) for t in tasks]
-            for task, logits in zip(tasks, self._decode(spans), strict=True):
+            for task, logits in zip(tasks, self._decode(tasks, spans), strict=True):
                 task.sequence.length += 1
                 self._advance(task, logits)
             if any(t.finished for t in tasks) or interrupted() or time.perf_counter() > deadline:
                 return
 
-    def _decode(self, spans: list[Span]) -> list[Logits]:
+    def _decode(self, tasks: Sequence[Task], spans: list[Span]) -> list[Logits]:
         started = time.perf_counter()
         logits = self._context.decode(spans)
-        self._counts.decode_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        for task in tasks:
+            task.job.report.decode_seconds += seconds
+        self._counts.decode_seconds += seconds
         self._counts.engine_steps += 1
         return logits
 

@@ -64,11 +64,11 @@ def head_is_complete(data: Bytes) -> bool:
 
 def parse_head(data: Bytes) -> Head:
     """Read a blob's head from its first bytes, without checking the payload."""
+    if not MAGIC.startswith(bytes(data[: len(MAGIC)])):
+        raise BadBlob("damaged, or not a kvfs blob")
     if not head_is_complete(data):
         raise BadBlob(f"truncated: only {len(data)} bytes")
-    magic, version, checksum, header_size, payload_size = _PREAMBLE.unpack_from(data)
-    if magic != MAGIC:
-        raise BadBlob("damaged, or not a kvfs blob")
+    _, version, checksum, header_size, payload_size = _PREAMBLE.unpack_from(data)
     if version != FORMAT:
         raise BadBlob(f"damaged, or of another kvfs: its format is {version}, not {FORMAT}")
     offset = _PREAMBLE.size + header_size

@@ -151,7 +151,7 @@ class ChunkDirectory(Directory):
 
     async def listing(self, caller: Caller) -> Sequence[str]:
         folder = self.folder
-        await folder.until_current()
+        await folder.until_current(caller.pid)
         if folder.prefix:
             await folder.prefix.measure()
         return self.names(caller)

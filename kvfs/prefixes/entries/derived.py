@@ -73,11 +73,11 @@ class Derived(Entry):
 
     async def open(self, flags: int, caller: Caller) -> Handle:
         if not writes(flags):
-            return await self.reader()
+            return await self.reader(caller)
         self.library.folders.copying(self.folder, caller.pid)
         return Handle()
 
-    async def reader(self) -> Handle:
+    async def reader(self, caller: Caller) -> Handle:
         return Snapshot(await self.content())
 
     def overwrite(self, data: bytes) -> None:
@@ -91,10 +91,10 @@ class Report(Derived):
             return derived_attributes(self.folder, prefix.record.tokens_file_size)
         return await super().attributes()
 
-    async def reader(self) -> Handle:
+    async def reader(self, caller: Caller) -> Handle:
         if self.name != names.STATUS:
-            await self.folder.until_current()
-        return await super().reader()
+            await self.folder.until_current(caller.pid)
+        return await super().reader(caller)
 
     async def content(self) -> bytes:
         if (prefix := self.folder.prefix) is None:
@@ -123,8 +123,8 @@ class StateFile(Derived):
             size = self.library.services.runner.state_file_size(prefix.record.tokens)
         return derived_attributes(self.folder, size)
 
-    async def reader(self) -> Handle:
-        await self.folder.until_current()
+    async def reader(self, caller: Caller) -> Handle:
+        await self.folder.until_current(caller.pid)
         prefix = self.folder.live_prefix
         reading = await prefix.read() if prefix else None
         if not (prefix and prefix.ready and isinstance(reading, Reading)):

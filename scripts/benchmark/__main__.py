@@ -1,0 +1,72 @@
+"""Runs the measurements and prints them as a Markdown table."""
+
+import argparse
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmark import agent, crowd, moving, prefill, serving
+from benchmark.chart import chart
+from benchmark.common import Bench
+from harness import BUILD
+from kvfs.engine.context import physical_cores
+
+MEASUREMENTS = {
+    measure.__name__.replace("_", "-"): measure
+    for measure in (
+        *(agent.agent, agent.agent_long, agent.agent_hybrid),
+        *(serving.comeback, serving.generation, serving.overhead, serving.interrupt),
+        *(prefill.cold_prefill, prefill.disk, prefill.remote),
+        *(moving.restore, moving.copies, moving.memory, crowd.crowd),
+    )
+}
+_FORMS = {
+    "lead": ("{:.2f}x", "at least {:g}x"),
+    "within": ("{:.2f}x the cost", "at most {:g}x"),
+    "limit": ("{:+.3g} {unit}", "under {:g} {unit}"),
+}
+
+
+def amount(value, unit):
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def line(row):
+    result, target = _FORMS[row.kind]
+    peer = f"{row.peer}: {amount(row.theirs, row.unit)}" if row.peer else ""
+    goal = "" if row.target is None else target.format(row.target, unit=row.unit)
+    cells = row.measure, amount(row.ours, row.unit), peer, result.format(row.ratio, unit=row.unit)
+    return f"| {' | '.join(cells)} | {goal}{', **missed**' * (row.met is False)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MEASUREMENTS)} (default: all)")
+    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--repeats", type=int, default=3, help="quick measurements take a multiple")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[101, 102, 103], help="of the traffic"
+    )
+    parser.add_argument("--scale", type=int, default=1, help="multiply the sizes that can grow")
+    parser.add_argument("--chart", type=Path, help="write agent traffic's chart to this SVG file")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MEASUREMENTS):
+        parser.error(f"no such measurement: {', '.join(unknown)}")
+    rows = []
+    for name in options.names or MEASUREMENTS:
+        print(name, flush=True)
+        with TemporaryDirectory(dir=BUILD) as root:
+            bench = Bench(
+                Path(root), options.threads, options.repeats, options.seeds, options.scale
+            )
+            for row in MEASUREMENTS[name](bench):
+                rows.append(row)
+                print(" ", line(row), flush=True)
+    print("\n| Measure | kvfs | Against | Result | Target |\n|---|---|---|---|---|")
+    print(*map(line, rows), sep="\n")
+    if options.chart:
+        options.chart.write_text(chart(rows))
+    sys.exit(any(row.met is False for row in rows))
+
+
+main()

@@ -1,0 +1,125 @@
+"""Moving stored state: into the context, within the mount, and in and out of it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+from benchmark.common import LONG, Row, evict_pages, first_token, prose, timed
+from benchmark.exports import fingerprint_of, restorable_payloads, write_export
+from benchmark.peers import Slots
+from harness import model_path
+
+MIB = 2**20
+TWO_GB_TOKENS = 340 * 256
+
+
+def run(*command):
+    return timed(lambda: subprocess.run(command, check=True))
+
+
+@contextmanager
+def imported(bench, length, **settings):
+    """A mount that holds one SmolLM2 prefix, and the export that it came from."""
+    export = bench.directory() / "document"
+    with bench.mount("smollm2", "-c", length + 512, **settings) as m:
+        with closing(bench.cold("smollm2")) as cold:
+            text = prose(cold, length, 0)
+            payloads = restorable_payloads(cold)
+            write_export(export, fingerprint_of(m), text, cold.tokenize(text), payloads)
+        run("cp", "-r", export, m.path)
+        assert m.meta("document")["cached_tokens"] == length and not m.stat("computed_tokens")
+        yield m, export
+
+
+def restore(bench):
+    length = LONG * bench.scale
+    with imported(bench, length) as (m, _), closing(bench.cold("smollm2", length + 512)) as cold:
+        shutil.copy(m / "document/state.bin", file := bench.directory() / "state.bin")
+        for cache, prepare in ("warm", lambda *paths: None), ("cold", evict_pages):
+
+            def ours(prepare=prepare):
+                m.restart()
+                prepare(*(m.cache / "blobs").iterdir())
+                first_token(m, "document", " So")
+                assert m.stat("restored_tokens") == length
+                return 1000 * m.stat("restore_seconds")
+
+            def theirs(prepare=prepare):
+                cold.reset()
+                prepare(file)
+                return 1000 * timed(cold.load_file, file)
+
+            os.sync()
+            times = bench.medians(ours, theirs, repeats=3 * bench.repeats)
+            name = f"Restore of {length:,} tokens, page cache {cache}"
+            yield Row(name, *times, "ms", "llama_state_seq_load_file", "within", 1.3)
+
+
+def copies(bench):
+    length = LONG * bench.scale
+    with (
+        imported(bench, length) as (m, export),
+        bench.mount("smollm2", "-c", length + 512) as empty,
+    ):
+        out = bench.directory() / "copy"
+
+        def copy(origin, target, *flags):
+            def once():
+                os.sync()
+                seconds = run("cp", "-r", *flags, origin, target)
+                run("rm", "-r", target)
+                return 1000 * seconds
+
+            return once
+
+        contenders = copy(m / "document", out), copy(export, empty / "copy"), copy(export, out)
+        exported, brought, plain = bench.medians(*contenders, repeats=3 * bench.repeats)
+        yield Row(
+            f"Export of {length:,} tokens by cp -r", exported, plain, "ms", "disk", "within", 4
+        )
+        yield Row(
+            f"Import of {length:,} tokens by cp -r", brought, plain, "ms", "disk", "within", 4
+        )
+        if bench.scale > 1:
+            return  # llama-server holds SmolLM2 to its 8,192 tokens
+        with Slots(bench, "smollm2", 8192) as slots:
+            shutil.copy(m / "document/state.bin", slots.directory / "state")
+            assert slots.slot("restore", "state")["n_restored"] == length
+
+            def save():
+                (slots.directory / "state").unlink()
+                os.sync()
+                return 1000 * timed(slots.slot, "save", "state")
+
+            fork = copy(m / "document", m / "fork", "-al")
+            times = bench.medians(fork, save, repeats=3 * bench.repeats)
+        yield Row(f"cp -al of {length:,} tokens", *times, "ms", "slot save", "lead", 2)
+
+
+_BARE = """
+import sys, cold, re
+bare = cold.Cold(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+bare.logits([100] * int(sys.argv[4]))
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def memory(bench):
+    def bare(*sizes):
+        command = [sys.executable, "-c", _BARE, model_path("smollm2"), *map(str, sizes)]
+        return int(subprocess.check_output(command)) / 1024
+
+    with closing(bench.cold("smollm2")) as cold, bench.mount("smollm2", http=True) as m:
+        m.write("document", prose(cold, 2048, 0))
+        bench.stream(f"{m.url}/v1/completions", prompt=prose(cold, 2048, 1), max_tokens=16)
+        peaks = m.memory() / MIB, bare(8192, bench.threads, 2048)
+    yield Row("Peak memory, prefilling and serving", *peaks, "MiB", "bare context", "limit", 143)
+    with imported(bench, TWO_GB_TOKENS, http=True) as (m, _):
+        first_token(m, "document", " So")
+        assert m.stat("restored_tokens") == TWO_GB_TOKENS
+        peaks = m.memory() / MIB, bare(TWO_GB_TOKENS + 512, bench.threads, 1)
+    yield Row(
+        "Peak memory, importing and restoring 2 GB", *peaks, "MiB", "bare context", "limit", 143
+    )

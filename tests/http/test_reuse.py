@@ -1,0 +1,180 @@
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import chatml, turn, wait_until
+from tests.support import CHECKPOINTED, DENSE_AND_HYBRID, cached, said, templates, text
+
+both_kinds = pytest.mark.parametrize("model", DENSE_AND_HYBRID)
+SYSTEM = turn("system", text(1200))
+
+
+def converse(m, messages, *questions):
+    for question in questions:
+        messages = [*messages, turn("user", question)]
+        messages.append(turn("assistant", said(m.chat(messages))))
+    return messages
+
+
+def conversations(m):
+    return {
+        path.name: json.loads((path / "messages.json").read_text())["messages"]
+        for path in (m / "auto").iterdir()
+    }
+
+
+@both_kinds
+def test_after_a_restart_a_new_conversation_reuses_the_system_prompt_and_the_opening(serve, model):
+    m, opening = serve(model), text(2000, 1)
+    converse(m, [SYSTEM], opening + "\nFirst task", "Go on")
+    m.restart()
+    messages = [SYSTEM, turn("user", opening + "\nSecond task")]
+    response = m.chat(messages)
+    assert cached(response) >= 1200 + 2000 - (256 if model == "tiny-hybrid" else 0)
+    assert m.cold.agrees(chatml(messages), said(response))
+
+
+@pytest.mark.parametrize("model", ["tiny-mla", *CHECKPOINTED])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_turn_pays_only_for_its_message_and_writes_at_most_2_checkpoints(serve, model, restart):
+    m = serve(model)
+    history = converse(m, [SYSTEM], "First", text(600, 2))
+    m.settle()
+    known = len(m.cold.tokenize(chatml(history, generation_prompt=False)))
+    for question, least in (text(200, 3), known), (text(200, 3), known + 210), ("Other", known):
+        before = set(os.listdir((m.restart() if restart else m).cache / "blobs"))
+        messages = [*history, turn("user", question)]
+        response = m.chat(messages)
+        assert cached(response) >= least
+        assert m.cold.agrees(chatml(messages), said(response))
+        m.settle()
+        new = set(os.listdir(m.cache / "blobs")) - before
+        assert sum(b"ckpt" in (m.cache / "blobs" / n).read_bytes()[:400] for n in new) <= 2
+
+
+@both_kinds
+def test_eight_interleaved_conversations_get_the_answers_that_they_get_alone(serve, model):
+    def talk(m, number):
+        return converse(m, [SYSTEM], text(300, number), f"And {number}?", "More")
+
+    together, apart = serve(model), serve(model)
+    with ThreadPoolExecutor(8) as pool:
+        histories = list(pool.map(lambda number: talk(together, number), range(8)))
+    assert sorted(conversations(together).values(), key=str) == sorted(histories, key=str)
+    for number, history in enumerate(histories):
+        alone = talk(apart, number)
+        # Cell order moves logits by about 0.001, so the two may part only at a tie.
+        end = next((i for i in (2, 4, 6) if history[i] != alone[i]), 6)
+        for messages in history, alone:
+            assert together.cold.agrees(chatml(messages[:end]), messages[end]["content"])
+
+
+@both_kinds
+def test_requests_that_arrive_together_compute_their_opening_once(serve, model):
+    m, opening = serve(model), turn("system", text(5000))
+    requests = [[opening, turn("user", text(50, number))] for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        responses = list(pool.map(m.chat, requests))
+    assert m.stat("computed_tokens") < 5000 + 8 * 100
+    for messages, response in zip(requests, responses, strict=True):
+        assert m.cold.agrees(chatml(messages), said(response))
+
+
+@both_kinds
+def test_a_short_request_is_answered_during_a_long_prefill_within_two_steps(serve, model):
+    m = serve(model)
+    history = converse(m, [SYSTEM], "First")
+    (name,) = conversations(m)
+    client = m.client()
+    with ThreadPoolExecutor(1) as pool:
+        before = m.stat("computed_tokens")
+        long = pool.submit(m.chat, [turn("user", text(7000, 5))])
+        wait_until(lambda: m.stat("computed_tokens") > before + 100, every=0.001)
+        messages = [*history, turn("user", "Next")]
+        client.chat.completions.create(model="m", messages=messages, max_tokens=8, temperature=0)
+        assert m.stat("computed_tokens") < before + 7000
+        long.result()
+    assert m.last(f"auto/{name}")["waited_steps"] <= 2
+
+
+@both_kinds
+def test_files_warm_http_and_http_warms_files(serve, model):
+    m = serve(model)
+    m.write("warm", SYSTEM["content"], "system")
+    history = converse(m, [SYSTEM], "First")
+    assert m.stat("reused_tokens") >= 1200
+    assert m.spent(lambda: m.write("same", json.dumps(history), "messages.json")) <= 10
+    assert m.last("same")["computed_tokens"] == 0
+    asked = [SYSTEM, turn("user", text(500, 9))]
+    m.write("asked", json.dumps(asked), "messages.json")
+    assert cached(m.chat(asked)) >= 1700
+
+
+def test_a_conversation_has_one_readable_directory_and_a_regenerated_turn_branches(serve):
+    m = serve()
+    history = converse(m, [SYSTEM], "Fix the login bug!", "Now test it")
+    ((name, stored),) = conversations(m).items()
+    assert name.startswith("fix-the-login-bug-") and stored == history
+    assert m.sh("grep -rl 'Fix the login' auto") == f"auto/{name}/messages.json\n"
+    other = turn("assistant", said(m.chat(history[:-1], temperature=2, seed=1)))
+    branches = [converse(m, branch, "Thanks") for branch in (history, [*history[:-1], other])]
+    assert sorted(conversations(m).values(), key=str) == sorted(branches, key=str)
+    m.restart()
+    grown = converse(m, branches[0], "Bye")
+    assert conversations(m)[name] == grown
+    m.sh(f"mv auto/{name} kept; rm -r auto")
+    assert m.cold.agrees(chatml([*grown, turn("user", "?")]), m.ask("kept", "?", max_tokens=32))
+    m.sh("rm -r kept")
+    assert m.stat("used_bytes") == 0
+
+
+def test_a_conversation_is_followed_when_its_client_changes_the_replies(serve):
+    m, messages = serve(), [SYSTEM]
+    for question in "One", "Two", "Three":
+        m.chat(messages := [*messages, turn("user", question)])
+        messages = [*messages, turn("assistant", "Noted.")]
+    assert len(conversations(m)) == 1
+
+
+def test_eviction_removes_conversations_but_not_pinned_ones_or_a_users_files(serve):
+    m = serve()
+    for title in "pinned", "noted", "plain":
+        converse(m, [SYSTEM], f"{title} {text(400)}")
+    m.settle()
+    m.sh("cd auto; touch $(echo pinned*)/pin $(echo noted*)/notes")
+    (pinned,) = (m / "auto").glob("pinned*")
+    m.set_quota(m.meta(pinned)["bytes"])
+    wait_until(lambda: len(os.listdir(m / "auto")) == 2)
+    assert (m.status(pinned), list((m / "auto").glob("plain*"))) == ("ready", [])
+    messages = [turn("user", text(900, 4))]
+    assert m.cold.agrees(chatml(messages), said(m.chat(messages)))  # served with no room at all
+    wait_until(lambda: len(os.listdir(m / "auto")) == 2)
+
+
+@both_kinds
+def test_a_turn_that_the_template_rewrites_is_prefilled_while_idle(serve, tmp_path, model):
+    m = serve(model, *templates.option(tmp_path, templates.REWRITING))
+    first = [SYSTEM, turn("user", "First")]
+    reply = turn("assistant", said(m.chat(first, max_tokens=300)))
+    m.restart()
+    response = m.chat([*first, reply, turn("user", "Next")])
+    assert response.usage.prompt_tokens - cached(response) == len("Next") + len("__\nassistant\n")
+
+
+def test_a_templates_clock_is_frozen(serve, tmp_path):
+    m = serve("tiny-dense", *templates.option(tmp_path, templates.CLOCK))
+    m.write("warm", SYSTEM["content"], "system")
+    m.restart()
+    assert cached(m.chat([SYSTEM, turn("user", "Hi")])) > 1200
+
+
+def test_a_template_that_refuses_messages_says_why(serve, tmp_path):
+    m = serve("tiny-hybrid", *templates.option(tmp_path, templates.ALTERNATING))
+    with pytest.raises(OSError):
+        m.write("a", "Be brief", "system")
+    assert "Turns must alternate" in m.status("a")
+    asked = [turn("user", text(500))]
+    m.write("b", json.dumps(asked), "messages.json")
+    assert cached(m.chat(asked)) >= 500

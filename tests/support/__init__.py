@@ -1,0 +1,81 @@
+"""What many tests share."""
+
+import errno
+import json
+import random
+from contextlib import contextmanager
+
+import pytest
+
+CHECKPOINTED = ["tiny-swa", "tiny-hybrid", "tiny-hybrid-conv", "tiny-recurrent"]
+CHUNKED = ["tiny-dense", "tiny-mla", *CHECKPOINTED]
+TINY = [*CHUNKED, "tiny-indexed"]
+DENSE_AND_HYBRID = ["tiny-dense", "tiny-hybrid"]
+ANSWER_TOKENS = 32
+
+_WORDS = [
+    "amber",
+    "basket",
+    "candle",
+    "delta",
+    "ember",
+    "forest",
+    "garden",
+    "harbor",
+    "island",
+    "jacket",
+    "kettle",
+    "ladder",
+    "meadow",
+    "needle",
+    "orchard",
+    "pepper",
+    "quarry",
+    "river",
+    "saddle",
+    "timber",
+    "umbrella",
+    "valley",
+    "window",
+    "yellow",
+    "zinc",
+]
+
+
+def text(length, seed=0):
+    """Exactly `length` characters, each a token of the tiny models. Seeds differ at the start."""
+    rng = random.Random(seed)
+    words = " ".join(rng.choices(_WORDS, k=length // 4 + 1))
+    return f"{chr(ord('A') + seed % 26)}{seed} {words}"[:length]
+
+
+@contextmanager
+def fails_with(code):
+    with pytest.raises(OSError) as caught:
+        yield
+    assert errno.errorcode[caught.value.errno] == errno.errorcode[code]
+
+
+def flip_byte(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x55
+    path.write_bytes(data)
+
+
+def blob_file(mount, prefix, name):
+    """The file in the cache directory that the mount shows under a name."""
+    shown = (mount / prefix / "chunks" / name).read_bytes()
+    return next(path for path in (mount.cache / "blobs").iterdir() if path.read_bytes() == shown)
+
+
+def said(response):
+    return response.choices[0].message.content
+
+
+def cached(response):
+    return response.usage.prompt_tokens_details.cached_tokens
+
+
+def scripted(reply):
+    """Options that make a tiny model say exactly this."""
+    return {"extra_body": {"grammar": f"root ::= {json.dumps(reply)}"}, "max_tokens": 999}
