@@ -219,9 +219,11 @@ class Mount:
 
     def settle(self):
         """Wait for the work that follows a request or a copy."""
-        for path in self.path.glob("**/meta.json"):
-            with suppress(FileNotFoundError):
-                path.read_bytes()
+        for directory, below, files in os.walk(self.path):
+            below[:] = [name for name in below if name != "chunks"]
+            if "meta.json" in files:
+                with suppress(FileNotFoundError):
+                    Path(directory, "meta.json").read_bytes()
         wait_until(lambda: not (self.stat("running_jobs") or self.stat("waiting_jobs")))
 
     def memory(self, field="VmHWM"):

@@ -17,6 +17,10 @@ class Branch:
     count: int = 1
     used: float = 0.0
 
+    @property
+    def total(self) -> int:
+        return self.size + sum(child.total for child in self.children)
+
 
 def sharing_tree(prefixes: list[Summary]) -> list[Branch]:
     """A leaf's size is what deleting that prefix would free."""

@@ -1,5 +1,6 @@
 """`kvfs status`."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -79,7 +80,7 @@ def _summary(overview: dict[str, Any]) -> Table:
         counts = "{remote_hits:,} hits, {remote_errors:,} errors".format(**stats)
         queued = stats["remote_pending_uploads"]
         lines.append(("Remote", f"{counts}, {down} fetched, {up} uploaded, {queued:,} queued"))
-    table = Table.grid(Column(style="bold", min_width=6), Column(no_wrap=True), padding=(0, 1))
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(), padding=(0, 1))
     for label, text in lines:
         table.add_row(label, Text(text))
     return table
@@ -109,20 +110,24 @@ def _tree(prefixes: list[dict[str, Any]], rows: int | None) -> RenderableType:
         box=None,
         pad_edge=False,
     )
-    for row in _rows(sharing_tree(prefixes), rows or 3 * len(prefixes), None):
+    for row in tree_rows(sharing_tree(prefixes), rows):
         table.add_row(*row)
     return table
 
 
-def _rows(branches: list[Branch], room: int, indent: str | None) -> Iterator[tuple[Any, ...]]:
+def tree_rows(
+    branches: list[Branch], room: int | None, indent: str | None = None
+) -> Iterator[tuple[Any, ...]]:
     """The most recently used first, in at most `room` rows."""
+    room = room or sys.maxsize
     for number, branch in enumerate(branches):
-        rest = branches[number:]
-        last = len(rest) == 1 or room == 1
+        after = len(branches) - number - 1
+        last = not after or room == 1
         guide = "" if indent is None else indent + ("└─ " if last else "├─ ")
-        if room == 1 and len(rest) > 1:
+        if room == 1 and after:
+            rest = branches[number:]
             label = Text(f"{guide}{sum(other.count for other in rest):,} more (--all)", "dim")
-            yield label, "", format_size(sum(map(_total, rest)))
+            yield label, "", format_size(sum(other.total for other in rest))
             return
         if prefix := branch.prefix:
             state = Text(prefix["state"], _COLOURS.get(prefix["state"].split()[0], ""))
@@ -130,19 +135,15 @@ def _rows(branches: list[Branch], room: int, indent: str | None) -> Iterator[tup
             name = Text(guide) + _plain(prefix["path"])
             rows = [(name, f"{prefix['tokens']:,}", format_size(branch.size), state)]
         else:
-            share = room - 1 - min(len(rest) - 1, (room + 1) // 2)  # leave the others some rows
+            share = room - 1 - min(after, room // 2)  # leave the others some rows
             label = Text(f"{guide}shared by {branch.count:,}", "dim")
-            size = format_size(branch.size if share > 0 else _total(branch))
+            size = format_size(branch.size if share > 0 else branch.total)
             rows = [(label, "", size, Text())]
             if share > 0:
                 below = "" if indent is None else indent + ("   " if last else "│  ")
-                rows += _rows(branch.children, share, below)
+                rows += tree_rows(branch.children, share, below)
         room -= len(rows)
         yield from rows
-
-
-def _total(branch: Branch) -> int:
-    return branch.size + sum(map(_total, branch.children))
 
 
 def _plain(name: str) -> Text:

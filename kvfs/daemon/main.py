@@ -108,6 +108,9 @@ class _Daemon:
 
         point, source = Path(config.directory), config.engine.model
         with session.mounted(point, source, allow_other=config.allow_other):
+            # libfuse has just forked, which leaves each page of the context to fault at its next
+            # write. That would triple the first restore, so it is done with here.
+            await self._engine.run(self._engine.context.clear)
             async with trio.open_nursery() as files:
                 files.start_soon(serve_files)
                 async with trio.open_nursery() as http:

@@ -243,7 +243,8 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def releasedir(self, fh: FileHandleT) -> None:
-        del self._listings[fh]
+        directory, _, caller = self._listings.pop(fh)
+        directory.end_listing(caller)
 
     async def _introduce(self, entry: Entry) -> EntryAttributes:
         reply = for_kernel(entry.inode, await entry.attributes())

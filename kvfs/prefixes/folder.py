@@ -10,12 +10,12 @@ from kvfs.errors import Failed
 from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
 from kvfs.prefixes.answers import Answer
-from kvfs.prefixes.copiers import LINGER_SECONDS, Visitors
 from kvfs.prefixes.intake import Intake
 from kvfs.prefixes.prefix import Prefill, Prefix
 from kvfs.prefixes.prompts import Reading
 from kvfs.prefixes.record import Extent
 from kvfs.prefixes.services import Services
+from kvfs.prefixes.visitors import LINGER_SECONDS, Visitors
 
 _MOST_PROBLEMS = 200
 # How the daemon's own files begin, to know them again when they are copied in.
@@ -169,6 +169,7 @@ class Folder:
         self.close_intake()
         self.problems.clear()
         if self.prefix:
+            self._services.announce(self.directory, names.CHUNKS)
             self.prefix.discard()
             self.prefix = None
 

@@ -3,10 +3,10 @@
 import weakref
 
 from kvfs.files.tree import Node
-from kvfs.prefixes.copiers import Copier
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
+from kvfs.prefixes.visitors import Copier
 
 
 class Folders:

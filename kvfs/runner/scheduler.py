@@ -203,6 +203,7 @@ class Scheduler:
             task.faults += 1
             for blob in self.seating.plan(task)[1]:
                 self._store.discard_damaged(blob)
+                task.job.met_damage = True
             if task.faults > 1 and task in self.waiting:
                 self.waiting.remove(task)
                 self._end(task, Failed(f"the engine failed twice: {error}"))

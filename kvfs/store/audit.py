@@ -1,6 +1,5 @@
 """The store's invariants, checked against its files."""
 
-import os
 from collections.abc import Set
 from dataclasses import dataclass, field
 
@@ -24,7 +23,7 @@ class Audit:
 def audit(disk: Disk, held: Set[Key]) -> Audit:
     """Every blob is whole, correctly named and held, and no temporary file remains."""
     found = Audit()
-    for name in sorted(os.listdir(disk.blobs)):
+    for name in sorted(path.name for path in disk.blobs.glob("*")):
         try:
             head, _ = disk.read_head(name)
             disk.read(head.label.key)
@@ -35,5 +34,5 @@ def audit(disk: Disk, held: Set[Key]) -> Audit:
         found.size += head.size
         if head.label.key not in held:
             found.leftovers.append(f"blobs/{name}: no prefix holds it")
-    found.leftovers += [f"tmp/{name}: half written" for name in os.listdir(disk.temporaries)]
+    found.leftovers += [f"tmp/{path.name}: half written" for path in disk.temporaries.glob("*")]
     return found

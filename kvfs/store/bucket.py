@@ -6,7 +6,6 @@ which short chunks and checkpoints exist, which a reader could not guess.
 
 import re
 from collections.abc import Iterator
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,11 +17,8 @@ from kvfs.sizes import MIB
 from kvfs.store.keys import Chain, Fingerprint, Kind, Label, chunk_start
 
 _NAME = re.compile(r"([0-9]{1,9})\.([0-9a-f]+)\.(kv|ckpt)")
-# Callers set their own deadlines. These only end the calls that they have abandoned.
-_NETWORK: dict[str, Any] = {
-    "client_options": {"connect_timeout": timedelta(seconds=5), "timeout": timedelta(minutes=5)},
-    "retry_config": {"max_retries": 1},
-}
+# Client options are left alone: giving any hides those in the environment, like AWS_ALLOW_HTTP.
+_NETWORK: dict[str, Any] = {"retry_config": {"max_retries": 1}}
 
 
 class Bucket:

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,8 +14,9 @@ from kvfs.sizes import GIB, KIB
 from kvfs.store.blob import CHECKSUM_FROM, MAX_HEAD_BYTES, Bytes, Head, pack_head, parse_head
 from kvfs.store.keys import Fingerprint, Key, Label
 
-# Small enough to be checksummed while it is still in the processor's cache.
-_READ_BYTES = 512 * KIB
+# Small enough to be checksummed while it is still in the processor's cache, and to keep
+# the kernel reading ahead.
+_READ_BYTES = 256 * KIB
 
 
 class Disk:
@@ -52,6 +53,7 @@ class Disk:
         with self._reading(self.path(key)) as fd:
             head = _own_head(fd, key.hex())
             head.verify(os.fstat(fd).st_size, head.checksum)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
             scrap = memoryview(bytearray(_READ_BYTES if buffer is None else 0))
             checksum, offset = xxhash.xxh3_64(), 0
             while True:
@@ -62,11 +64,6 @@ class Disk:
                 offset += count
         head.verify(offset, checksum.intdigest())
         return scrap[:0] if buffer is None else buffer[head.payload_offset : head.size]
-
-    def read_ahead(self, key: Key) -> None:
-        """Have the kernel start fetching a blob that will be read soon."""
-        with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def write(self, fingerprint: Fingerprint, label: Label, payload: Bytes) -> None:
         with self.temporary() as file:

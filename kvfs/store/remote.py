@@ -49,7 +49,8 @@ class Remote:
         self._bucket = bucket
         self._store = store
         self._read_only = read_only
-        self._paused_until = 0.0
+        # Apart, since a daemon may be allowed to read and not to write.
+        self._paused_until = {"fetching": 0.0, "uploading": 0.0}
         self._queue: dict[Key, None] = {}
         self._queue_changed = Bell()
         self._whole_there: LRUCache[Key, bool] = LRUCache(100_000)
@@ -60,9 +61,9 @@ class Remote:
 
     async def fetch(self, chain: Chain, have: int, hold: Hold, *, checkpointed: bool) -> None:
         """Bring in the blobs that let a chain resume later than `have` tokens."""
-        if trio.current_time() < self._paused_until:
+        if trio.current_time() < self._paused_until["fetching"]:
             return
-        with self._failures():
+        with self._failures("fetching"):
             with trio.fail_after(PATIENCE_SECONDS):
                 offers = await self._survey(chain, chunk_start(have))
             wanted = self._choose(chain, offers, have, checkpointed)
@@ -84,8 +85,8 @@ class Remote:
     async def upload_forever(self) -> None:
         while True:
             await self._queue_changed.until(lambda: self._queue)
-            await trio.sleep_until(self._paused_until)
-            with self._failures():
+            await trio.sleep_until(self._paused_until["uploading"])
+            with self._failures("uploading"):
                 await _each(list(self._queue), self._upload, width=2)
 
     async def drain(self) -> None:
@@ -179,13 +180,13 @@ class Remote:
             self._whole_there[blob.key] = True
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _failures(self, activity: str) -> Iterator[None]:
         try:
             yield
         except* (_Unreachable, trio.TooSlowError) as errors:
             self.counts.remote_errors += 1
-            self._paused_until = trio.current_time() + PAUSE_SECONDS
-            logging.warning("the remote failed: %r", errors.exceptions[0])
+            self._paused_until[activity] = trio.current_time() + PAUSE_SECONDS
+            logging.warning("the remote failed while %s: %r", activity, errors.exceptions[0])
 
 
 async def _call(work: Callable[..., Result], *arguments: Any) -> Result:

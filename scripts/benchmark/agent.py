@@ -3,12 +3,12 @@
 import random
 from collections import Counter
 from contextlib import ExitStack, closing
-from os.path import commonprefix
 from statistics import median
 
 from benchmark.common import Row, prose, timed
 from benchmark.peers import ExampleServer, Kvfs, LlamaServer, Slots
 from harness import chatml, turn
+from kvfs.tokens import as_tokens, shared_length
 
 CONVERSATIONS = 6
 EDIT_CHANCE = 0.1
@@ -23,7 +23,10 @@ class Floor:
 
     def chat(self, conversation, messages, reply):
         cold, tokens = self.cold, self.cold.tokenize(chatml(messages))
-        shares = {name: len(commonprefix([tokens, seen])) for name, seen in self.seen.items()}
+        shares = {
+            name: shared_length(as_tokens(tokens), as_tokens(seen))
+            for name, seen in self.seen.items()
+        }
         known = min(max(shares.values(), default=0), len(tokens) - 1)
         cold.reset()
         if known:

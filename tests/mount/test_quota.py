@@ -1,4 +1,5 @@
 import errno
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -49,6 +50,18 @@ def test_a_pin_is_never_evicted_and_bounds_the_quota(mount):
         m.set_quota("500K")
     m.sh("rm pinned/pin; echo 500K > .kvfs/quota")
     assert m.status("pinned").startswith("partial")
+
+
+def test_removing_what_was_listed_succeeds_though_it_was_evicted_meanwhile(mount):
+    m = mount()
+    m.write("a", text(1000))
+    directory = os.open(m / "a/chunks", os.O_RDONLY)
+    names = os.listdir(directory)
+    m.set_quota(0)
+    for name in names:
+        os.unlink(name, dir_fd=directory)
+    os.close(directory)
+    assert (len(names), m.chunks("a")) == (4, [])
 
 
 def test_an_open_chunk_is_not_evicted_and_counts_until_it_is_closed(mount):

@@ -2,10 +2,14 @@
 
 import errno
 import json
+import os
 import random
+import subprocess
 from contextlib import contextmanager
 
 import pytest
+
+from harness import BIN, ENV
 
 CHECKPOINTED = ["tiny-swa", "tiny-hybrid", "tiny-hybrid-conv", "tiny-recurrent"]
 CHUNKED = ["tiny-dense", "tiny-mla", *CHECKPOINTED]
@@ -79,3 +83,25 @@ def cached(response):
 def scripted(reply):
     """Options that make a tiny model say exactly this."""
     return {"extra_body": {"grammar": f"root ::= {json.dumps(reply)}"}, "max_tokens": 999}
+
+
+needs_root = pytest.mark.skipif(os.getuid() != 0, reason="it mounts filesystems, which needs root")
+
+
+def kvfs(*arguments, env=None, within=()):
+    """Run the command, under the command `within` if there is one."""
+    command = [*within, BIN / "kvfs", *map(str, arguments)]
+    return subprocess.run(
+        command, env=ENV | (env or {}), capture_output=True, text=True, timeout=90
+    )
+
+
+def assert_refused(done, cause):
+    """A failed start is one line."""
+    assert done.returncode != 0
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    assert cause in done.stderr
+
+
+def snapshot(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}

@@ -102,6 +102,9 @@ class Directory(Entry):
     async def listing(self, caller: Caller) -> Sequence[str]:
         raise NotImplementedError
 
+    def end_listing(self, caller: Caller) -> None:
+        pass
+
     async def create(
         self, name: str, mode: int, flags: int, caller: Caller
     ) -> tuple[Entry, Handle]:

@@ -134,13 +134,17 @@ class ChunkDirectory(Directory):
         file = derived_attributes(self.folder, 0)
         mode = stat.S_IMODE(file.access.mode)
         access = file.access._replace(mode=stat.S_IFDIR | mode | (mode & 0o444) >> 2)
-        return file._replace(access=access, keep_values=True)
+        sees = self.folder.visitors.copier_sees
+        return file._replace(
+            access=access, keep_name=sees is None or CHUNKS in sees, keep_values=True
+        )
 
     def lookup(self, name: str, caller: Caller) -> Entry | None:
         folder = self.folder
         if folder.visitors.hides(f"{CHUNKS}/{name}", caller.pid):
             return None
-        if folder.prefix and (blob := folder.prefix.blob(name)):
+        blob = folder.prefix.blob(name) if folder.prefix else None
+        if blob := blob or folder.visitors.listed.get(caller.pid, {}).get(name):
             return ChunkFile(self.library, blob)
         if folder.intake and (arrival := folder.intake.arrivals.get(name)):
             arriving = ArrivingFile(self.library, folder, arrival)
@@ -154,7 +158,12 @@ class ChunkDirectory(Directory):
         await folder.until_current(caller.pid)
         if folder.prefix:
             await folder.prefix.measure()
+        blobs = folder.prefix.blobs() if folder.prefix else []
+        folder.visitors.listed[caller.pid] = {blob.label.name: blob for blob in blobs}
         return self.names(caller)
+
+    def end_listing(self, caller: Caller) -> None:
+        self.folder.visitors.listed.pop(caller.pid, None)
 
     def names(self, caller: Caller) -> list[str]:
         folder = self.folder
@@ -193,6 +202,7 @@ class ChunkDirectory(Directory):
 
     async def remove(self, name: str, caller: Caller) -> None:
         folder = self.folder
+        folder.visitors.listed.get(caller.pid, {}).pop(name, None)
         if folder.intake and name in folder.intake.arrivals:
             folder.intake.remove(name)
         if folder.prefix and (blob := folder.prefix.blob(name)):

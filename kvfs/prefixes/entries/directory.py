@@ -10,8 +10,10 @@ from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
 from kvfs.prefixes.entries.base import Directory, Entry, Handle, refusal
 from kvfs.prefixes.entries.chunks import ChunkDirectory
-from kvfs.prefixes.entries.derived import Control, Derived, Report, StateFile
+from kvfs.prefixes.entries.control import Control
+from kvfs.prefixes.entries.derived import Derived, Report
 from kvfs.prefixes.entries.pending import PendingAnswer
+from kvfs.prefixes.entries.state_file import StateFile
 from kvfs.prefixes.entries.stored import Stored, StoredFile, Writer
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.library import Library

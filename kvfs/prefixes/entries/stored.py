@@ -33,10 +33,13 @@ class Stored(Entry):
     async def change(self, change: Change, caller: Caller) -> None:
         library, node, tree = self.library, self.node, self.library.services.tree
         library.folders.stir(caller.pid)
-        tree.set_access(node, change.applied(node.access))
+        folder = library.folders[node.parent] if node.parent else None
+        if (access := change.applied(node.access)) != node.access:
+            tree.set_access(node, access)
+            if folder and folder.source is node:  # whose mode the chunks directory follows
+                library.services.announce(folder.directory, names.CHUNKS)
         if change.mtime_ns is not None:
             tree.set_mtime(node, change.mtime_ns)
-            folder = node.parent and library.folders[node.parent]
             if folder and folder.source is node and not folder.visitors.is_copier(caller.pid):
                 # Touching a source recomputes what is missing. `touch` waits in its close.
                 folder.prefill_soon(unattended=not folder.source_writers)

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvfs.processes import has_ended, is_fork_of
+from kvfs.store.index import Blob
 
 QUIET_SECONDS = 2.0
 LINGER_SECONDS = 3.0
@@ -38,6 +39,8 @@ class Visitors:
     copier_sees: set[str] | None = None
     # The daemon's names cannot really be removed. They hide from whoever tries, for a while.
     removed: dict[tuple[int, str], float] = field(default_factory=dict)
+    # The blobs that each process with chunks/ open has listed. `rm -r` fails if one vanishes.
+    listed: dict[int, dict[str, Blob]] = field(default_factory=dict)
 
     def is_copier(self, pid: int) -> bool:
         """rsync is two processes: one makes the directories, and its fork writes the files."""

@@ -1,0 +1,60 @@
+"""Coverage-guided fuzzing of the parsers that read untrusted bytes. Needs `pip install atheris`.
+
+Usage: python scripts/fuzz.py blob|reply [-max_total_time=SECONDS]
+"""
+
+import json
+import sys
+from contextlib import suppress
+
+import atheris
+
+with atheris.instrument_imports(include=["kvfs"]):
+    from kvfs.chat.families import FAMILIES
+    from kvfs.chat.reasoning import style_of
+    from kvfs.chat.reply import Reply, Tools
+    from kvfs.errors import BadBlob
+    from kvfs.store.blob import pack_head, parse_head
+    from kvfs.store.keys import Fingerprint, Kind, Label
+
+FINGERPRINT = Fingerprint.of({"weights": "0", "flash_attn": True})
+HEAD = pack_head(FINGERPRINT, Label(Kind.CHUNK, FINGERPRINT.key, 256, bytes(8)), b"")
+SCHEMAS = {"f": {"properties": {"s": {"anyOf": [{"type": "string"}]}, "n": {"type": "integer"}}}}
+WORDS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>"),
+    *("<parameter=s>", "<parameter=n>", "</parameter>", '{"name":"f","arguments":', '{"s":', "}"),
+    *("1e999", "\\ud800", "None", "\n"),
+]
+
+
+def blob(data):
+    """Overwrites parts of a valid head. Only `BadBlob` may come of it."""
+    damaged = bytearray(HEAD)
+    for place, value in zip(data[::2], data[1::2], strict=False):
+        damaged[place % len(damaged)] = value
+    for candidate in data, bytes(damaged):
+        with suppress(BadBlob):
+            head = parse_head(candidate)
+            assert len(head.label.key) == 20 and head.label.name
+            FINGERPRINT.difference(head.fingerprint).encode(errors="backslashreplace")
+
+
+def reply(data):
+    """Nothing may be raised, arguments are JSON, and the cuts must not matter."""
+    pieces = [WORDS[byte % len(WORDS)] if byte > 127 else chr(byte) for byte in data]
+    for family in FAMILIES:
+        results = []
+        for cut in pieces, ["".join(pieces)]:
+            parser = Reply(style_of(""), Tools(family, SCHEMAS))
+            for piece in cut:
+                parser.feed(piece)
+            parser.feed("", last=True)
+            message = parser.message()
+            calls = [json.loads(c.function.arguments, parse_constant=int) for c in parser.calls]
+            results.append((message.content, message.reasoning_content, calls))
+        assert results[0] == results[1]
+
+
+if __name__ == "__main__":
+    atheris.Setup([sys.argv[0], *sys.argv[2:]], {"blob": blob, "reply": reply}[sys.argv[1]])
+    atheris.Fuzz()
