@@ -54,7 +54,7 @@ class Store:
         self.counts = StoreCounts()
         self.index = Index()
         self.ledger = Ledger(self.index, self._loosened)
-        self.losses: FIFOCache[Key, Loss] = FIFOCache(50_000)
+        self.losses: FIFOCache[Key, Loss] = FIFOCache(20_000)
         self.suspects = Suspects(disk.blobs.parent)
         # Carries the owner of each hold that lost a blob to eviction.
         self._tell_evicted, self.evicted = trio.open_memory_channel[object](math.inf)
