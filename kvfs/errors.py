@@ -45,6 +45,9 @@ class CannotStart(KvfsError):
     """A model, mount point, port or cache directory that cannot be used."""
 
 
+UNEXPECTED = "kvfs failed: see kvfs.log in the cache directory"
+
+
 def describe(error: Exception) -> str:
     """The line that a user sees for an error."""
     if isinstance(error, OSError) and error.strerror:

@@ -11,7 +11,8 @@ import numpy as np
 
 BATCH = 512
 # Batch shape alone moves the tiny models' logits by under 0.003, and wrong state by over 0.1.
-TOLERANCE = 0.02
+# On a GPU that noise reaches 0.05.
+TOLERANCE = 0.08 if llama.llama_supports_gpu_offload() else 0.02
 
 _silence = llama.llama_log_callback(lambda *message: None)
 

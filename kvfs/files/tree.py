@@ -129,8 +129,8 @@ class Tree:
                 return
             nodes, notes = self._changed, self._notes
             self._changed, self._notes = set(), {}
-            changes = _changes(nodes, notes)
             try:
+                changes = _changes(nodes, notes)
                 await trio.to_thread.run_sync(self._database.apply, changes)
             except BaseException:
                 self._changed |= nodes

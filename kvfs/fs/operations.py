@@ -24,6 +24,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _BLOCK = 4096
+_FURTHEST_NS = 2**63 - 1  # times are clamped to what the database holds, as other filesystems do
 
 
 class _Open(NamedTuple):
@@ -166,7 +167,9 @@ class Operations(pyfuse3.Operations):
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
             attr.st_gid if fields.update_gid else None,
-            attr.st_mtime_ns if fields.update_mtime and not fields.update_size else None,
+            max(-_FURTHEST_NS, min(attr.st_mtime_ns, _FURTHEST_NS))
+            if fields.update_mtime and not fields.update_size
+            else None,
         )
         await entry.change(change, _caller(ctx))
         return for_kernel(inode, await entry.attributes())
@@ -204,7 +207,7 @@ class Operations(pyfuse3.Operations):
     @_handler
     async def flush(self, fh: FileHandleT) -> None:
         with self._waiting_on(fh) as handle:
-            if handle.minds_interrupts and is_being_stopped(self._open[fh].pid):
+            if handle.stream and is_being_stopped(self._open[fh].pid):
                 handle.interrupted()  # it was killed between two calls, and is exiting
             await handle.flush()
 
@@ -254,7 +257,9 @@ class Operations(pyfuse3.Operations):
     def _opened(self, handle: Handle, ctx: RequestContext) -> FileInfo:
         number = FileHandleT(next(self._numbers))
         self._open[number] = _Open(handle, ctx.pid)
-        return FileInfo(fh=number, direct_io=handle.direct, keep_cache=False)
+        return FileInfo(
+            fh=number, direct_io=handle.direct, keep_cache=False, nonseekable=handle.stream
+        )
 
     @contextmanager
     def _waiting_on(self, fh: int) -> Iterator[Handle]:

@@ -26,7 +26,7 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
         (status, code), message = _STATUSES[type(error)], errors.describe(error)
     else:
         logging.error("an HTTP request failed", exc_info=error)
-        status, code, message = 500, "internal_error", "kvfs failed: see kvfs.log"
+        status, code, message = 500, "internal_error", errors.UNEXPECTED
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 

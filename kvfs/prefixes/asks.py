@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import trio
 
-from kvfs.errors import Busy, Failed, KvfsError, Overloaded, describe
+from kvfs.errors import UNEXPECTED, Busy, Failed, KvfsError, Overloaded, describe
 from kvfs.files.tree import Access, Node
 from kvfs.inputs import check, read_json, read_text
 from kvfs.options import Options
@@ -54,6 +54,7 @@ class Asks:
             folder.refresh()
         if old := folder.directory.children.get(answer):
             self._services.tree.remove(old)
+            self._services.announce(folder.directory, answer)
         folder.report(name, None)
         mode = stat.S_IFREG | access.mode & 0o666 | 0o600
         folder.asks[answer] = ask = Ask(name, access._replace(mode=mode))
@@ -71,7 +72,7 @@ class Asks:
             folder.fail(ask, Failed(describe(error)))
         finally:
             self._pending.remove(ask)
-            folder.fail(ask, Failed("kvfs failed: see kvfs.log in the cache directory"))
+            folder.fail(ask, Failed(UNEXPECTED))
 
     async def _answer(self, folder: Folder, ask: Ask, question: bytes) -> None:
         services, prefix = self._services, folder.live_prefix
@@ -117,5 +118,6 @@ class Asks:
         del folder.asks[name]
         file = tree.create(folder.directory, name, ask.access)
         tree.write(file, ask.answer.reply.message().content.encode())
+        self._services.announce(folder.directory, name)
         await self._services.try_commit()
         ask.answer.end()

@@ -6,11 +6,12 @@ import secrets
 import stat
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse
 
 import trio
 
 from kvfs.chat.messages import Conversation
-from kvfs.errors import Failed, KvfsError, Overloaded, Stopped
+from kvfs.errors import UNEXPECTED, Failed, KvfsError, Overloaded, Stopped
 from kvfs.files.tree import Access, Node
 from kvfs.options import Options
 from kvfs.prefixes.answers import Answer
@@ -53,7 +54,7 @@ class Conversations:
     def evicted(self, prefix: Prefix) -> None:
         """Remove a conversation that has no chunk of its own, unless it holds a user's work."""
         directory, records = prefix.directory, prefix.records
-        if prefix.gone or prefix.prefill or not prefix.in_auto:
+        if prefix.gone or prefix.prefill or not prefix.in_auto or self._being_edited(prefix):
             return
         unedited = any(record.thread and record.source == prefix.extent for record in records)
         if not unedited or [*directory.children.values()] != [prefix.source]:
@@ -92,7 +93,7 @@ class Conversations:
             if prefix:
                 await self._settle(prefix, job)
         finally:
-            answer.end(Failed("kvfs failed: see kvfs.log in the cache directory"))
+            answer.end(Failed(UNEXPECTED))
             self.answers.remove(answer)
             job.claim.release()
 
@@ -118,7 +119,9 @@ class Conversations:
         tree, auto = self._services.tree, self._auto()
         if not auto.is_directory or len(exchange.source) > MAX_FILE_BYTES:
             return None
-        prefix, thread = find_thread(self._folders.prefixes_in(auto), exchange)
+        prefix, thread = find_thread(
+            filterfalse(self._being_edited, self._folders.prefixes_in(auto)), exchange
+        )
         if thread is None:
             return None
         if prefix is None:
@@ -149,6 +152,9 @@ class Conversations:
             await prefix.start(tidy).done.wait()
         if not prefix.blobs():
             self.evicted(prefix)
+
+    def _being_edited(self, prefix: Prefix) -> bool:
+        return self._folders[prefix.directory].source_writers > 0
 
     def _auto(self) -> Node:
         tree = self._services.tree

@@ -1,7 +1,6 @@
 """What the daemon knows about one directory, and how that follows the files in it."""
 
 import itertools
-import re
 import stat
 import time
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from kvfs.errors import Failed
 from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
 from kvfs.prefixes.answers import Answer
+from kvfs.prefixes.displaced import Displaced
 from kvfs.prefixes.intake import Intake
 from kvfs.prefixes.prefix import Prefill, Prefix
 from kvfs.prefixes.prompts import Reading
@@ -18,12 +18,6 @@ from kvfs.prefixes.services import Services
 from kvfs.prefixes.visitors import LINGER_SECONDS, Visitors
 
 _MOST_PROBLEMS = 200
-# How the daemon's own files begin, to know them again when they are copied in.
-_REPORT_FORMS = {
-    names.STATUS: re.compile(rb"ready\n|partial \d|prefilling \d|error: |\Z"),
-    names.META: re.compile(rb'\{\n  "tokens": \d+,\n  "cached_tokens"|\Z'),
-    names.TOKENS: re.compile(rb"[\d\n]*\Z"),
-}
 
 
 @dataclass(eq=False)
@@ -46,6 +40,7 @@ class Folder:
         self.prefix: Prefix | None = None
         self.intake: Intake | None = None
         self.visitors = Visitors()
+        self.displaced = Displaced(services, directory, self.visitors)
         self.asks: dict[str, Ask] = {}  # by the answer's name
         self.problems: dict[str, str] = {}
         self.source_writers = 0
@@ -87,7 +82,7 @@ class Folder:
         seen = (source.name, Extent(source.size, source.digest)) if source else None
         if self.prefix is None:
             if source:
-                self._displace_reports()
+                self.displaced.clear_names()
                 self.prefix = Prefix(self._services, self.directory, source, note, self.rest)
         elif source is None:
             if self._seen:
@@ -95,7 +90,7 @@ class Folder:
                 if self.prefix.prefill:
                     self.prefix.prefill.stop()
         elif seen != self._seen or source is not self.prefix.source:
-            self._displace_reports()
+            self.displaced.clear_names()
             self.prefix.rewritten(source)
         if seen != self._seen:
             for ask in list(self.asks.values()):
@@ -103,6 +98,11 @@ class Folder:
         self._seen = seen
         if self.prefix:
             self.prefix.repin()
+
+    def note_writer(self, name: str, pid: int) -> None:
+        """Only a copier writes an answer. The ask that it brings next belongs with it."""
+        if self.live_prefix and names.is_answer(name):
+            self.visitors.answered[pid, name] = time.monotonic() + LINGER_SECONDS
 
     def fail(self, ask: Ask, error: Exception) -> None:
         """The answer goes, and its readers get an error."""
@@ -114,6 +114,7 @@ class Folder:
     def open_intake(self) -> Intake:
         if self.intake is None:
             self.intake = Intake(self._services.store, self.report)
+        self.displaced.prefix_is_arriving()
         return self.intake
 
     async def take_in(self) -> None:
@@ -126,8 +127,10 @@ class Folder:
     async def end_copy(self) -> None:
         """A chunks directory without a source stays, for the source that may yet come."""
         self.visitors.end_copy()
-        if self.live_prefix:
+        if prefix := self.live_prefix:
             self.visitors.maker = None
+            self.displaced.copy_ended()
+            prefix.settled.ring()
         if self.live_prefix and self.intake:
             await self.take_in()
             if self.intake and not (self.intake.busy or self.visitors.copier):
@@ -163,7 +166,7 @@ class Folder:
             return False
         elif prefix and not self.visitors.copier:
             prefix.forget_old_text()
-        return not (self.visitors.copier or self.visitors.removed)
+        return not (self.visitors.copier or self.visitors.removed or self.visitors.answered)
 
     def discard(self) -> None:
         self.close_intake()
@@ -172,17 +175,3 @@ class Folder:
             self._services.announce(self.directory, names.CHUNKS)
             self.prefix.discard()
             self.prefix = None
-
-    def _displace_reports(self) -> None:
-        """Free the daemon's names. A copied report goes, and anything else is kept aside."""
-        tree, children = self._services.tree, self.directory.children
-        for name in children.keys() & set(names.IN_PREFIX):
-            node, form = children[name], _REPORT_FORMS.get(name)
-            if form and stat.S_ISREG(node.access.mode) and form.match(tree.read(node)):
-                tree.remove(node)
-            else:
-                aside = f"{name}.orig"
-                while aside in children:
-                    aside += ".orig"
-                tree.move(node, self.directory, aside)
-            self._services.announce(self.directory, name)

@@ -17,7 +17,7 @@ class Folders:
         self._copiers: weakref.WeakValueDictionary[int, Copier] = weakref.WeakValueDictionary()
         notes = services.tree.stored_notes()
         for node in list(services.tree.root.walk()):
-            if node.is_directory and node.exists:
+            if node.is_directory:
                 self[node].refresh(notes.get(node.id, b""))
                 if node.id in notes and self[node].prefix is None:
                     services.tree.annotate(node, bytes)  # its source went just before a crash

@@ -14,6 +14,8 @@ from kvfs.store.incoming import Incoming
 from kvfs.store.keys import Kind, Label
 from kvfs.store.store import Store
 
+_ANOTHER_TEXT = "refused: it is the state of another text"
+
 
 @dataclass(eq=False)
 class Arrival:
@@ -103,16 +105,14 @@ class Intake:
         """Give the prefix what has arrived, now that its tokens can say what belongs."""
         unchecked, self._unchecked = self._unchecked, []
         for arrival in unchecked:
-            if arrival.label is None:
+            if (label := arrival.label) is None:
                 continue
-            if reading.chain.contains(arrival.label):
-                if (
-                    arrival.label.key in prefix.record.required
-                    or arrival.label.kind is Kind.CHECKPOINT
-                ):
-                    prefix.record.claim.hold.add([arrival.label.key])
-            else:
-                self.refuse(arrival, "it is the state of another text")
+            belongs = reading.chain.contains(label)
+            self._report(f"chunks/{arrival.name}", None if belongs else _ANOTHER_TEXT)
+            if not belongs:
+                self._unchecked.append(arrival)  # the copy may yet bring another source
+            elif label.key in prefix.record.required or label.kind is Kind.CHECKPOINT:
+                prefix.record.claim.hold.add([label.key])
         prefix.record.claim.hold.touch()
         prefix.save()
 

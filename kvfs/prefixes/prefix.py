@@ -90,6 +90,10 @@ class Prefix:
         return usable and all(key in held and key in index for key in record.required)
 
     @property
+    def has_source(self) -> bool:
+        return not self.gone and self.directory.children.get(self._name) is self.source
+
+    @property
     def in_auto(self) -> bool:
         return self.directory.path.startswith(f"{AUTO}/")
 
@@ -127,11 +131,8 @@ class Prefix:
         self._services.readings.pop(self, None)
         self.source = source
         self._take_view()
-        if not self.measured:
-            record = self.record
-            record.error = record.last = record.ids = record.thread = None
-            if self.prefill:
-                self.prefill.stop()
+        if self.prefill and not self.measured:
+            self.prefill.stop()
 
     def forget_old_text(self) -> None:
         """Call when the source is at rest. Other models keep their state only after an append."""
@@ -156,8 +157,7 @@ class Prefix:
 
     def note(self, report: Report) -> None:
         """Record the latest prefill or ask."""
-        fields = asdict(report).items()
-        self.record.last = {name: round(v, 6) if type(v) is float else v for name, v in fields}
+        self.record.last = asdict(report)
         self.save()
 
     def share(self) -> None:
@@ -190,6 +190,8 @@ class Prefix:
     async def read(self) -> Reading | KvfsError:
         async with self._reading:
             while True:
+                if not self.has_source:
+                    return Stopped("the source was removed")
                 record, extent = self.record, self.extent
                 reading = await self._tokenized()
                 if record is self.record and extent == self.extent:
@@ -217,7 +219,7 @@ class Prefix:
 
     async def fill(self, *, strict: bool = True, counted: bool = True) -> Report:
         """Prefill and wait. If cancelled, this stops work that nobody else wants."""
-        while self.source.exists and not (self.gone or self._services.stopping):
+        while self.has_source and not self._services.stopping:
             prefill = self.start(Prefill(strict, counted=counted))
             prefill.waiters += 1
             try:
@@ -311,7 +313,9 @@ class Prefix:
             view += f" {self._name} {template.digest if template else ''}"
         if view not in self._records:
             self._records[view] = Record(Claim(store.hold(owner=self)))
-        self.record = self._records[view]
+        self.record = record = self._records[view]
+        if not self.measured:
+            record.error = record.last = record.ids = record.thread = None
         self.record.claim.changed = self.save
         if self.record.clock:
             self._services.prompts.clocks.setdefault(*self.record.clock)
@@ -329,7 +333,10 @@ class Prefix:
     def _begins_with(self, extent: Extent | None) -> bool:
         if extent is None or extent == self.extent:
             return extent is not None
-        return digest(self._services.tree.read(self.source)[: extent.size]) == extent.digest
+        try:
+            return digest(self._services.tree.read(self.source)[: extent.size]) == extent.digest
+        except OSError:
+            return False  # state can be recomputed, and erased text must not stay
 
 
 def _listing_size(tokens: Tokens) -> int:

@@ -47,7 +47,7 @@ class Reports:
             "created": _time(record.created),
             "modified": _time(prefix.source.mtime_ns / 1e9),
             "used": _time(record.claim.hold.used),
-            "last": record.last,
+            "last": record.last and _rounded(record.last),
         }
 
     def model(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Reports:
             "pid": os.getpid(),
             "quota_bytes": store.quota,
             "used_bytes": store.used_bytes,
-            **{name: round(value, 6) for name, value in asdict(runner.counts).items()},
+            **_rounded(asdict(runner.counts)),
             **asdict(store.counts),
             "running_jobs": len(runner.scheduler.running),
             "waiting_jobs": len(runner.jobs) - len(runner.scheduler.running),
@@ -153,6 +153,10 @@ class Reports:
 def _progress(name: str, job: Job) -> dict[str, Any]:
     generated = job.report.generated_tokens
     return {"name": name, "done": job.position, "total": len(job.chain), "generated": generated}
+
+
+def _rounded(figures: dict[str, Any]) -> dict[str, Any]:
+    return {name: round(n, 6) if isinstance(n, float) else n for name, n in figures.items()}
 
 
 def _time(seconds: float) -> str | None:

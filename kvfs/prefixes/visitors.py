@@ -7,6 +7,7 @@ if a name that it is about to create is already there.
 import time
 from dataclasses import dataclass, field
 
+from kvfs.prefixes.names import answer_name
 from kvfs.processes import has_ended, is_fork_of
 from kvfs.store.index import Blob
 
@@ -39,6 +40,7 @@ class Visitors:
     copier_sees: set[str] | None = None
     # The daemon's names cannot really be removed. They hide from whoever tries, for a while.
     removed: dict[tuple[int, str], float] = field(default_factory=dict)
+    answered: dict[tuple[int, str], float] = field(default_factory=dict)
     # The blobs that each process with chunks/ open has listed. `rm -r` fails if one vanishes.
     listed: dict[int, dict[str, Blob]] = field(default_factory=dict)
 
@@ -51,6 +53,9 @@ class Visitors:
 
     def is_makers_fork(self, pid: int) -> bool:
         return self.maker is not None and is_fork_of(pid, self.maker)
+
+    def brought_answer(self, ask: str, pid: int) -> bool:
+        return self.answered.pop((pid, answer_name(ask) or ""), None) is not None
 
     def hides(self, name: str, pid: int) -> bool:
         blind = self.copier_sees is not None and self.is_copier(pid)
@@ -66,8 +71,12 @@ class Visitors:
 
     def expire(self) -> None:
         now = time.monotonic()
-        self.removed = {hidden: until for hidden, until in self.removed.items() if until > now}
+        self.removed, self.answered = (
+            {key: until for key, until in marks.items() if until > now}
+            for marks in (self.removed, self.answered)
+        )
 
     def end_copy(self) -> None:
         self.copier = self.copier_sees = None
         self.removed.clear()
+        self.answered.clear()

@@ -16,6 +16,7 @@ class Generation:
         self.reply = reply
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
+        self.error: Exception | None = None
         self._vocabulary = vocabulary
         self._sampler = Sampler(vocabulary, options)
         self._limit = min(options.max_tokens, room)
@@ -25,11 +26,16 @@ class Generation:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, logits: Logits) -> None:
-        token = self._sampler.sample(logits)
+        """A failure here ends this answer alone, since the context is none the worse for it."""
+        try:
+            self._take(self._sampler.sample(logits))
+        except Exception as error:
+            self.error, self.finish_reason = error, "error"
+
+    def _take(self, token: int) -> None:
         reason, piece = None, b""
-        if token is not None:
-            self.tokens.append(token)
-        if token is None or self._vocabulary.ends_turn(token):
+        self.tokens.append(token)
+        if self._vocabulary.ends_turn(token):
             reason = "stop"
         else:
             piece = self._vocabulary.piece(token)

@@ -8,7 +8,7 @@ from kvfs.bell import Bell
 from kvfs.runner.checkpoints import MARGIN
 from kvfs.runner.claim import Claim
 from kvfs.runner.generation import Generation
-from kvfs.store.keys import Chain
+from kvfs.store.keys import Chain, Key
 
 
 class Cause(StrEnum):
@@ -73,6 +73,7 @@ class Job:
     patient: bool = False
 
     report: Report = field(default_factory=Report, init=False)
+    required: dict[Key, int] = field(default_factory=dict, init=False)  # blobs and their sizes
     position: int = field(default=0, init=False)
     cancelled: bool = field(default=False, init=False)
     met_damage: bool = field(default=False, init=False)

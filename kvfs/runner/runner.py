@@ -27,6 +27,7 @@ from kvfs.tokens import TOKEN_BYTES, Tokens
 _TRIVIAL_TOKENS = 32
 _PATIENCE_SECONDS = 5
 _QUIET_SECONDS = 0.02
+_RETRIES_FOR_ROOM = 20
 _STATE_FILE_HEADER = 12
 
 
@@ -103,45 +104,49 @@ class Runner:
             job.report.finish_reason = job.generation.finish_reason if job.generation else None
 
     async def _run(self, job: Job) -> None:
-        required = self.required(job)
+        job.required = self.required(job)
         if job.claim:
             job.claim.hold.touch()
         if job.strict:
-            self._store.check_fits(required)
+            self._store.check_fits(job.required)
         if job.patient and len(job.chain) - self._resume(job) > _TRIVIAL_TOKENS:
             await self._until_quiet()
         with suppress(OverQuota):
-            return await self._attempt(job, required)
+            return await self._attempt(job)
         # It fits the quota, but not beside what others are using. Such jobs go on one at a time.
         async with self._short_of_room:
-            while True:
+            for last in [False] * _RETRIES_FOR_ROOM + [True]:
                 others = set(self._attempts)
-                await self._attempt_ended.until(lambda: not self._attempts & others)  # noqa: B023
+                await self._until_ended(others)
                 job.storage_error = None
                 try:
-                    return await self._attempt(job, required)
+                    return await self._attempt(job)
                 except OverQuota:
-                    if not (others or self._attempts):
+                    if last or not (others or self._attempts):
                         raise
+        return None
 
-    async def _attempt(self, job: Job, required: dict[Key, int]) -> None:
+    async def _until_ended(self, jobs: set[Job]) -> None:
+        await self._attempt_ended.until(lambda: not self._attempts & jobs)
+
+    async def _attempt(self, job: Job) -> None:
         self._attempts.add(job)
         try:
-            with self._store.in_use(required) as using:
+            with self._store.in_use(job.required) as using:
                 using.touch()
-                if self._remote and job.stores and len(job.chain) - self._resume(job) > NEAR:
+                have = self._resume(job) if self._remote and job.stores else len(job.chain)
+                if self._remote and len(job.chain) - have > NEAR:
                     checkpointed = self.engine.layout.checkpointed
-                    have = self._resume(job)
                     await self._remote.fetch(job.chain, have, using, checkpointed=checkpointed)
-                await self._compute(job, required)
+                await self._compute(job)
         finally:
             self._attempts.remove(job)
             self._attempt_ended.ring()
 
-    async def _compute(self, job: Job, required: dict[Key, int]) -> None:
+    async def _compute(self, job: Job) -> None:
         chain, index = job.chain, self._store.index
         while True:
-            if not (job.generation or job.state_file) and all(key in index for key in required):
+            if not (job.generation or job.state_file) and all(key in index for key in job.required):
                 job.report.reused_tokens += len(chain) - job.position
                 placement = self._saver.placement(job, len(chain) + 1, set())
                 break

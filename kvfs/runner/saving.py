@@ -12,6 +12,7 @@ from kvfs.runner.checkpoints import NEAR, Placement, branch_point, place
 from kvfs.runner.job import Job
 from kvfs.runner.task import Task
 from kvfs.sizes import MIB
+from kvfs.store.blob import MAX_HEAD_BYTES
 from kvfs.store.keys import CHUNK_TOKENS, Kind, Label
 from kvfs.store.store import Store
 
@@ -45,6 +46,13 @@ class Saver:
         placement = place(
             stored, resume, len(chain), job.final, [*job.marks, *anchors], laddered=laddered
         )
+        # The others must not crowd out what the prefix needs: if it is pinned, they would stay.
+        room, size = self._store.room_beside(job.required), self._engine.layout.checkpoint_size
+        for position in sorted({*placement.write} - {job.final}, reverse=True):
+            room -= size(position) + MAX_HEAD_BYTES
+            if room < 0:
+                placement.write.remove(position)
+                placement.keep.remove(position)
         claim.expect(chain, placement.keep)
         return placement
 
@@ -67,7 +75,7 @@ class Saver:
         if task.placement and job.stores and task.unread and job.report.computed_tokens:
             assert job.claim is not None
             border = length + -length % CHUNK_TOKENS
-            if border <= len(task.sequence.tokens):
+            if border <= min(len(task.sequence.tokens), len(job.chain)):
                 task.goal = border
                 job.claim.expect(job.chain, [border])
                 task.stops = sorted({border, *task.stops})

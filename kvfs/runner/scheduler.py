@@ -37,6 +37,7 @@ class Scheduler:
         self._arrived = False
         self._crowded = False  # cells ran out, so nobody is seated until a task ends
         self._generation_credit = 0.0
+        self._in_hand: list[Task] = []  # the tasks to blame if something fails now
 
     async def perform(self, task: Task) -> None:
         task.last_step = self._counts.engine_steps
@@ -54,16 +55,14 @@ class Scheduler:
     async def run_forever(self) -> None:
         while True:
             await self._changed.until(lambda: self.waiting or self.running)
-            involved = self.running
             try:
                 await self._admit()
                 await self._save_and_retire()
                 if self.running and not (self._arrived and self._has_seat()):
-                    involved = self._next()
-                    await self._step(involved)
+                    await self._step(self._next())
                     await self._save_and_retire()
             except Exception as error:
-                await self._recover(error, list(involved or self.waiting)[: self._seats])
+                await self._recover(error)
 
     # Admission
 
@@ -78,6 +77,7 @@ class Scheduler:
                 self.waiting.remove(task)
                 self._end(task)
             elif self._has_seat():
+                self._in_hand = [task]
                 await self._saver.drain()  # so that the plan sees all that has been computed
                 if self._follows(task, self.running + ahead):
                     ahead.append(task)
@@ -134,6 +134,7 @@ class Scheduler:
         return [min(urgent or reading, key=lambda task: (task.served, task.last_step))]
 
     async def _step(self, tasks: list[Task]) -> None:
+        self._in_hand = tasks
         for task in tasks:
             if not task.served:
                 task.job.report.waited_steps += self._counts.engine_steps - task.last_step
@@ -168,11 +169,14 @@ class Scheduler:
 
     async def _save_and_retire(self) -> None:
         for task in list(self.running):
+            self._in_hand = [task]
             if task.job.halted and not task.winding_down:
                 self._saver.wind_down(task)
             await self._saver.save(task)
             if task.finished:
-                error = await self._write_state_file(task)
+                error = (
+                    task.generation.error if task.generation else await self._write_state_file(task)
+                )
                 task.sequence.rest(task.tokens)
                 self.running.remove(task)
                 self._crowded = False
@@ -192,16 +196,16 @@ class Scheduler:
         task.done.set()
         self._changed.ring()
 
-    async def _recover(self, error: Exception, suspects: list[Task]) -> None:
+    async def _recover(self, error: Exception) -> None:
         """After a fault nothing in the context is trusted, nor the state that led to it."""
         logging.error("the engine failed, and its context is cleared", exc_info=error)
         await self._saver.drain()
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         await self.seating.clear()
-        for task in suspects:
+        for task in self._in_hand:
             task.faults += 1
-            for blob in self.seating.plan(task)[1]:
+            for blob in self.seating.plan(task)[1] if isinstance(error, Failed) else ():
                 self._store.discard_damaged(blob)
                 task.job.met_damage = True
             if task.faults > 1 and task in self.waiting:

@@ -42,7 +42,7 @@ class Task:
     def tokens(self) -> Tokens:
         """The prompt, and what was generated before the task last lost its sequence."""
         prompt = self.job.chain.tokens[: self.goal]
-        if self.job.generation is None or not self.job.generation.tokens:
+        if self.job.generation is None or self.goal < len(self.job.chain):
             return prompt
         return np.concatenate([prompt, as_tokens(self.job.generation.tokens)])
 

@@ -41,6 +41,8 @@ class Incoming:
         if self._size > self.head.size:
             raise BadBlob(f"too long: more than {self.head.size} bytes")
         if self._file is not None:
+            # Piece by piece, since the size in the head is not to be trusted before the checksum.
+            self._resources.enter_context(self._store.reserve(len(data)))
             self._file.write(data)
 
     def finish(self) -> Head:
@@ -69,8 +71,5 @@ class Incoming:
         if key not in store.index:
             if key in store.suspects:
                 raise BadBlob("suspect: a daemon died while it was restoring this state")
-            if head.size > store.quota:
-                raise BadBlob("damaged, or larger than the whole quota")
-            self._resources.enter_context(store.reserve(head.size))
             self._file = self._resources.enter_context(store.disk.temporary())
         return head

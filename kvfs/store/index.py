@@ -38,7 +38,7 @@ class Index:
         # Sorted by tokens, so that the longest match is next to where a query would go.
         self._children: dict[tuple[Kind, Key], list[Blob]] = {}
 
-    def __contains__(self, key: Key | None) -> bool:
+    def __contains__(self, key: Key) -> bool:
         return key in self._blobs
 
     def __getitem__(self, key: Key) -> Blob:

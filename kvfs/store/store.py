@@ -102,16 +102,17 @@ class Store:
             raise Busy("more than that is in use now: try again when the running work ends")
         self.quota = quota
 
+    def room_beside(self, sizes: dict[Key, int]) -> int:
+        """What the quota would have left with these blobs in it, after evicting all it can."""
+        pinned = self.size_of(self.ledger.gripped[Grip.PINNED].keys() - sizes.keys())
+        return self.quota - pinned - sum(sizes.values())
+
     def check_fits(self, sizes: dict[Key, int]) -> None:
-        """Refuse a set of blobs that no amount of eviction would make room for."""
         needed = sum(sizes.values())
-        if self.used_bytes + needed <= self.quota:
-            return
-        room = self.quota - self.size_of(self.ledger.gripped[Grip.PINNED].keys() - sizes.keys())
-        if needed > room:
+        if self.used_bytes + needed > self.quota and (room := self.room_beside(sizes)) < 0:
             raise OverQuota(
-                f"the state needs {format_size(needed)}, and the quota has {format_size(room)} "
-                "that is not pinned: raise it in .kvfs/quota"
+                f"the state needs {format_size(needed)}, and the quota has "
+                f"{format_size(needed + room)} that is not pinned: raise it in .kvfs/quota"
             )
 
     @contextmanager
@@ -186,9 +187,8 @@ class Store:
             else:
                 key = bytes.fromhex(name)
                 self._add(Blob(key, head.label, head.fingerprint, head.size, stat.st_mtime_ns))
-        if self.suspects.latest in self.index:
-            assert self.suspects.latest is not None
-            self.discard_damaged(self.index[self.suspects.latest])
+        if suspect := self.index.get(self.suspects.latest):
+            self.discard_damaged(suspect)
         self.suspects.acknowledge()
 
     def _add(self, blob: Blob) -> None:

@@ -22,7 +22,7 @@ class Suspects:
         self._fd = os.open(root / "suspects", os.O_RDWR | os.O_CREAT, 0o600)
         data = os.pread(self._fd, KEY_BYTES * _REMEMBERED, 0)
         keys = [data[i : i + KEY_BYTES] for i in range(0, len(data), KEY_BYTES)]
-        self.latest = keys[0] if keys and keys[0] != _NONE else None
+        self.latest = keys[0] if keys else _NONE
         self._keys = [key for key in keys if key != _NONE]
 
     def __contains__(self, key: Key) -> bool:

@@ -2,6 +2,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from harness import chatml, turn, wait_until
@@ -151,6 +152,30 @@ def test_eviction_removes_conversations_but_not_pinned_ones_or_a_users_files(ser
     messages = [turn("user", text(900, 4))]
     assert m.cold.agrees(chatml(messages), said(m.chat(messages)))  # served with no room at all
     wait_until(lambda: len(os.listdir(m / "auto")) == 2)
+
+
+def test_a_conversation_that_is_being_edited_is_left_to_its_editor(serve):
+    m = serve()
+    history = converse(m, [SYSTEM], "First")
+    m.settle()
+    (directory,) = (m / "auto").iterdir()
+    with open(directory / "messages.json", "r+") as source:
+        source.truncate()
+        m.set_quota(0)
+        m.set_quota("1G")
+        converse(m, history, "Second")
+        json.dump([turn("user", "Mine")], source)
+    assert json.loads((directory / "messages.json").read_text()) == [turn("user", "Mine")]
+
+
+def test_token_ids_do_not_outlive_the_text_that_they_stood_for(serve):
+    m = serve()
+    httpx.post(f"{m.url}/v1/completions", json={"prompt": [65] * 50, "max_tokens": 1})
+    (directory,) = (m / "auto").iterdir()
+    m.model = "tiny-mla"
+    m.restart().sh(f"printf more >> {directory}/prompt")
+    m.model = "tiny-dense"
+    assert m.restart().meta(directory)["tokens"] == (directory / "prompt").stat().st_size
 
 
 @both_kinds

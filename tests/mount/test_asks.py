@@ -1,6 +1,11 @@
 import errno
 import json
 import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
 
 from harness import wait_until
 from tests.support import fails_with, text
@@ -94,6 +99,30 @@ def test_options_shape_the_answer(mount):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     reply = m.ask("a", "Q:", json_schema=schema | {"additionalProperties": False})
     assert json.loads(reply) in ({"ok": True}, {"ok": False})
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid"),
+    [
+        ({"type": "integer", "minimum": 1, "maximum": 5}, [1, 2, 3, 4, 5]),
+        *(({"enum": [value]}, [value]) for value in ("a\nb", 'C:\\"x"', "😀")),
+        ({"type": "string", "pattern": r"^\d\.$"}, None),
+    ],
+)
+def test_a_json_schema_is_enforced(mount, schema, valid):
+    m = mount()
+    m.write("a", text(100))
+    value = json.loads(m.ask("a", "Q:", json_schema=schema))
+    assert value in valid if valid else re.fullmatch(schema["pattern"], value)
+
+
+def test_a_running_answer_is_copied_whole_and_tar_sees_the_directory_at_rest(mount, tmp_path):
+    m = mount()
+    m.write("a", text(100))
+    m.ask("a", "First", max_tokens=2000)
+    (m / "a/ask").write_text("Second")
+    assert Path(shutil.copy(m / "a/answer", tmp_path)).stat().st_size == 2000
+    m.sh("tar cf - a | wc -c")
 
 
 def test_an_answer_stops_where_the_context_ends(mount):

@@ -196,3 +196,26 @@ def test_an_edit_recomputes_only_from_the_edit(mount, tool):
     assert m.spent(EDITS[tool]) == 100
     m.assert_answers("a", DOCUMENT + "#" + "x" * 99)
     wait_until(lambda: m.stat("used_bytes") == m.meta("a")["bytes"])
+
+
+@pytest.mark.parametrize(
+    "tool", ["rsync -a {}/ a/", "cp -r {}/* a/", "tar -C {} -c --sort=name . | tar -C a -x"]
+)
+def test_copying_over_another_prefix_brings_its_answers_too(mount, exported, tool):
+    export, m = exported(), mount()
+    m.write("a", text(1200, 1))
+    m.ask("a", "Old:", max_tokens=32)
+    assert m.spent(tool.format(export), "generated_tokens") == 0
+    assert (m / "a/answer").read_text() == (export / "answer").read_text()
+    assert (m.status("a"), list(m.path.glob("a/*.orig"))) == ("ready", [])
+    m.assert_answers("a", DOCUMENT)
+
+
+def test_a_wrong_size_in_an_imported_chunk_evicts_nothing(mount, exported):
+    export, m = exported(), mount("tiny-dense", "--quota", "8M")
+    m.write("bystander", text(2000, 1))
+    flip_byte(export / "chunks/000001.kv", 22)  # adds about 5 MB to the payload's length
+    m.sh(f"cp -r {export} a")
+    m.settle()
+    assert "000001.kv: refused: truncated" in m.status("a")
+    assert m.stat("evicted_chunks") == 0

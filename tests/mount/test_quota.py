@@ -52,6 +52,13 @@ def test_a_pin_is_never_evicted_and_bounds_the_quota(mount):
     assert m.status("pinned").startswith("partial")
 
 
+def test_optional_checkpoints_never_crowd_out_a_pinned_prefix(mount):
+    m = mount("tiny-hybrid", "--quota", 1_690_000)
+    m.sh("mkdir a; touch a/pin")
+    m.write("a", text(3000))
+    assert (m.status("a"), m.chunks("a", ".ckpt")) == ("ready", ["00002996.ckpt"])
+
+
 def test_removing_what_was_listed_succeeds_though_it_was_evicted_meanwhile(mount):
     m = mount()
     m.write("a", text(1000))

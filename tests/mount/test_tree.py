@@ -1,5 +1,8 @@
 import errno
+import mmap
 import os
+
+import pytest
 
 from harness import wait_until
 from tests.support import fails_with, text
@@ -82,11 +85,34 @@ def test_ordinary_files_behave_and_survive_a_restart(mount):
         (m / ".kvfs").rename(m / "elsewhere")
 
 
-def test_a_users_file_with_a_reserved_name_is_set_aside_when_a_source_comes(mount):
+@pytest.mark.parametrize("way", ["mv {} a", "rsync -a {}/ a", "mkdir a; cp {}/[mst]* {}/prompt a"])
+def test_a_users_files_with_reserved_names_are_set_aside(mount, tmp_path, way):
+    m, files = mount(), {"status": "error: mine\n", "tokens": "100\n101\n", "meta.json": "{}"}
+    (tmp_path / "own").mkdir()
+    for name, content in (files | {"prompt": "hello"}).items():
+        (tmp_path / "own" / name).write_text(content)
+    m.sh(way.replace("{}", str(tmp_path / "own")))
+    m.sh("cat a/meta.json; echo later > notes; mv notes a/status")
+    assert m.restart().status("a") == "ready"
+    assert {name: (m / f"a/{name}.orig").read_text() for name in files} == files
+    assert (m / "a/status.orig.orig").read_text() == "later\n"
+
+
+def test_files_can_be_mapped_and_take_any_time(mount):
     m = mount()
-    m.sh("mkdir a; echo 'my own notes' > a/status; echo hello > a/prompt")
-    assert m.status("a") == "ready"
-    assert (m / "a/status.orig").read_text() == "my own notes\n"
+    m.sh("echo text > f; touch -d 2400-01-01 f; echo after > g")
+    with open(m.restart() / "f") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        assert data[:] == b"text\n"
+    assert (m / "f").stat().st_mtime_ns == 2**63 - 1
+
+
+def test_a_source_that_is_removed_and_written_again_is_read_afresh(mount):
+    m = mount("tiny-mla")
+    m.write("a", text(600))
+    m.model = "tiny-dense"
+    m.restart().sh("rm a/prompt; cat a/status")
+    m.write("a", text(600))
+    assert m.meta("a")["cached_tokens"] == 600
 
 
 def test_deleting_a_prefix_leaves_none_of_its_text_or_tokens_for_any_model(mount):

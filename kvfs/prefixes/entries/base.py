@@ -54,7 +54,8 @@ class Handle:
     """An open file. By default what is written to it is dropped."""
 
     direct = True  # whether reads bypass the kernel's page cache
-    minds_interrupts = False
+    # A stream cannot seek. That also keeps sendfile, which trusts the size, from cutting it short.
+    stream = False
 
     async def read(self, offset: int, size: int) -> bytes:
         return b""

@@ -202,6 +202,8 @@ class ChunkDirectory(Directory):
 
     async def remove(self, name: str, caller: Caller) -> None:
         folder = self.folder
+        if folder.prefix and folder.prefix.ready and not folder.visitors.is_copier(caller.pid):
+            await folder.end_copy()  # or its end, a moment later, would recompute this blob
         folder.visitors.listed.get(caller.pid, {}).pop(name, None)
         if folder.intake and name in folder.intake.arrivals:
             folder.intake.remove(name)

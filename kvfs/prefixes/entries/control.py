@@ -3,6 +3,7 @@
 import stat
 
 from kvfs.errors import KvfsError, describe
+from kvfs.files.tree import Node
 from kvfs.inputs import read_text
 from kvfs.prefixes import names
 from kvfs.prefixes.entries.base import Attributes, Handle, writes
@@ -39,9 +40,13 @@ class Control(Derived):
                 return as_json(reports.overview(library.folders.all(), requests), indent=None)
         return as_json(reports.model() if self.name == names.MODEL else reports.stats())
 
-    def overwrite(self, data: bytes, *, apply: bool = True) -> None:
-        if self.name != names.QUOTA:
-            return
+    def overwrite(self, node: Node) -> None:
+        if self.name == names.QUOTA:
+            self.set_quota(self.library.drafts.content(node))
+        self.library.services.tree.remove(node)
+        self.library.services.announce(self.folder.directory, self.name)
+
+    def set_quota(self, data: bytes, *, apply: bool = True) -> None:
         store = self.library.services.store
         try:
             quota = parse_size(read_text(data[:_MAX_QUOTA_TEXT], names.QUOTA))
@@ -61,10 +66,10 @@ class _QuotaWriter(Handle):
 
     def write(self, offset: int, data: bytes) -> None:
         text, self._text = self._text + data, b""
-        self._quota.overwrite(text, apply=False)
+        self._quota.set_quota(text, apply=False)
         self._text = text[:_MAX_QUOTA_TEXT]
 
     async def flush(self) -> None:
         text, self._text = self._text, b""
         if text:
-            self._quota.overwrite(text)
+            self._quota.set_quota(text)

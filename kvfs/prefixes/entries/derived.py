@@ -1,11 +1,13 @@
 """The files that the daemon shows beside the user's."""
 
 import os
+import secrets
 import stat
 from contextlib import ExitStack
 
-from kvfs.files.tree import Access
+from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
+from kvfs.prefixes.drafts import Draft
 from kvfs.prefixes.entries.base import Attributes, Entry, Handle, Numbering, writes
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.library import Library
@@ -51,7 +53,7 @@ class Descriptor(Handle):
 
 
 class Derived(Entry):
-    """Writing to one succeeds and changes nothing, so that a prefix can be copied over."""
+    """Writing to one succeeds and leaves it as it is, so that a prefix can be copied over."""
 
     def __init__(self, library: Library, folder: Folder, name: str) -> None:
         self.library = library
@@ -66,13 +68,38 @@ class Derived(Entry):
         if not writes(flags):
             return await self.reader(caller)
         self.library.folders.copying(self.folder, caller.pid)
-        return Handle()
+        return _Overwriter(self, caller)
 
     async def reader(self, caller: Caller) -> Handle:
         return Snapshot(await self.content())
 
-    def overwrite(self, data: bytes) -> None:
-        """Another file was renamed onto this one."""
+    def overwrite(self, node: Node) -> None:
+        """Take a file that was meant to replace this one."""
+        self.folder.displaced.take(node, self.name)
+
+    def overwrite_with(self, data: bytes, caller: Caller) -> None:
+        directory, tree = self.folder.directory, self.library.services.tree
+        if data and directory.exists:
+            access = derived_attributes(self.folder, 0).access._replace(uid=caller.uid)
+            node = tree.create(directory, f".{self.name}.{secrets.token_hex(8)}", access)
+            tree.write(node, data)
+            self.overwrite(node)
+
+
+class _Overwriter(Handle):
+    def __init__(self, file: Derived, caller: Caller) -> None:
+        self._file = file
+        self._caller = caller
+        self._draft = Draft(bytearray())
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._draft.resize(len(self._draft.data) + len(data))
+        self._draft.data[-len(data) :] = data
+
+    async def flush(self) -> None:
+        data, self._draft = bytes(self._draft.data), Draft(bytearray())
+        self._file.overwrite_with(data, self._caller)
+        await self._file.library.services.tree.commit()
 
 
 class Report(Derived):

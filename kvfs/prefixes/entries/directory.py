@@ -66,6 +66,8 @@ class TreeDirectory(Stored, Directory):
         attributes, data = await entry.attributes(), await entry.content()
         copied = self._notice_copier(name, caller)
         if derived := self._overwritten(name, caller):
+            if not isinstance(entry, Derived):
+                derived.overwrite_with(data, caller)
             return derived
         self._admit(name, attributes.access.mode, copied=copied)
         tree, node = self.library.services.tree, self._add(name, attributes.access.mode, caller)
@@ -112,12 +114,13 @@ class TreeDirectory(Stored, Directory):
         library, tree, origin = self.library, self.library.services.tree, node.parent
         assert origin is not None
         if stat.S_ISREG(node.access.mode) and (derived := self._overwritten(name, caller)):
-            derived.overwrite(library.drafts.content(node))
-            tree.remove(node)
+            library.drafts.save(node)
+            derived.overwrite(node)
             library.folders.changed(origin)
-            library.services.announce(self.node, name)
             return await tree.commit()
-        copied = self.folder.visitors.is_copier(caller.pid)
+        visitors = self.folder.visitors
+        copied = visitors.is_copier(caller.pid) or visitors.brought_answer(name, caller.pid)
+        self.folder.note_writer(name, caller.pid)
         self._admit(name, node.access.mode, copied=copied, moved=node)
         if replaced := self.lookup(name, caller):
             self._remove(replaced, name, caller, refresh=False)

@@ -32,7 +32,7 @@ class PendingAnswer(Entry):
 
 
 class _Stream(Handle):
-    minds_interrupts = True
+    stream = True
 
     def __init__(self, pending: PendingAnswer) -> None:
         self._pending = pending

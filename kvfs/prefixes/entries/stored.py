@@ -63,6 +63,8 @@ class StoredFile(Stored):
 
 
 class Reader(Handle):
+    direct = False  # so that it can be mapped
+
     def __init__(self, library: Library, node: Node) -> None:
         self._library = library
         self._node = node
@@ -90,10 +92,10 @@ class Writer(Handle):
         self._library = library
         self._node = node
         self._pid = caller.pid
-        self._copied = copied
         self._written = False
         self._emptied = False
         self._opened_in = folder = library.folders[node.parent]
+        self._copied = copied = copied or folder.visitors.brought_answer(node.name, caller.pid)
         self._draft = library.drafts.open(node)
         try:
             self._ask = None if copied else library.asks.open(folder, node.name, node.access)
@@ -115,6 +117,7 @@ class Writer(Handle):
     def write(self, offset: int, data: bytes) -> None:
         self.truncate(max(len(self._draft.data), offset + len(data)))
         self._draft.data[offset : offset + len(data)] = data
+        self._opened_in.note_writer(self._node.name, self._pid)
 
     def truncate(self, size: int) -> None:
         try:

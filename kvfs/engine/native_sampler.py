@@ -1,0 +1,31 @@
+"""One of llama.cpp's samplers, applied to numpy arrays."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfs.engine.context import Logits
+from kvfs.engine.library import llama
+
+_CANDIDATE = np.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
+
+
+class NativeSampler:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        weakref.finalize(self, llama.llama_sampler_free, handle).atexit = False
+
+    def apply(self, ids: NDArray[Any], logits: Logits) -> tuple[NDArray[Any], int]:
+        """The candidates afterwards, and the index of the one selected."""
+        candidates = np.zeros(len(ids), _CANDIDATE)
+        candidates["id"], candidates["logit"] = ids, logits
+        data = ctypes.cast(candidates.ctypes.data, llama.llama_token_data_p)
+        array = llama.llama_token_data_array(data, len(ids), -1, False)
+        llama.llama_sampler_apply(self._handle, ctypes.byref(array))
+        return candidates, array.selected
+
+    def accept(self, token: int) -> None:
+        llama.llama_sampler_accept(self._handle, token)
