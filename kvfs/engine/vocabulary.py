@@ -37,7 +37,7 @@ class Vocabulary:
         self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         count = ctypes.c_int32()
         self.suppressed = [*llama.llama_vocab_get_suppress_tokens(handle, count)[: count.value]]
-        self._segments: LRUCache[str, Tokens] = LRUCache(16 * MIB, lambda ids: 8 * len(ids) + 256)
+        self._segments: LRUCache[str, Tokens] = LRUCache(8 * MIB, lambda ids: 8 * len(ids) + 256)
         self._lock = threading.Lock()
 
     def tokenize(self, text: str, restore: Callable[[str], str] = str) -> Tokens:

@@ -16,6 +16,7 @@ from kvfs.prefixes.prompts import Reading
 from kvfs.prefixes.record import Extent
 from kvfs.prefixes.services import Services
 from kvfs.prefixes.visitors import LINGER_SECONDS, Visitors
+from kvfs.runner.job import Report
 
 _MOST_PROBLEMS = 200
 
@@ -135,6 +136,17 @@ class Folder:
             await self.take_in()
             if self.intake and not (self.intake.busy or self.visitors.copier):
                 self.close_intake()
+
+    def complete_copy(self) -> None:
+        """The copier is done: compute whatever it did not bring."""
+        self.visitors.end_copy()
+        self._services.spawn(self.end_copy)
+        if (prefix := self.live_prefix) and prefix.ready:
+            prefix.note(Report(reused_tokens=prefix.record.tokens))
+            prefix.record.was_ready = True
+            prefix.share()
+        else:
+            self.prefill_soon()
 
     def close_intake(self) -> None:
         if self.intake:

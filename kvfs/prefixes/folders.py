@@ -68,9 +68,7 @@ class Folders:
         for folder in list(self._restless):
             busy = folder.source_writers or (folder.intake and folder.intake.busy)
             if folder.visitors.copier in finished and not busy:
-                folder.visitors.end_copy()
-                folder.prefill_soon()
-                self._services.spawn(folder.end_copy)
+                folder.complete_copy()
             elif folder.rest():
                 self._restless.remove(folder)
 
