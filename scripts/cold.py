@@ -11,7 +11,7 @@ import numpy as np
 
 BATCH = 512
 # Batch shape alone moves the tiny models' logits by under 0.003, and wrong state by over 0.1.
-# On a GPU that noise reaches 0.05.
+# On a GPU that noise is usually under 0.04, with rare peaks of twice that.
 TOLERANCE = 0.08 if llama.llama_supports_gpu_offload() else 0.02
 
 _silence = llama.llama_log_callback(lambda *message: None)

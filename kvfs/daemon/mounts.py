@@ -49,6 +49,8 @@ def prepare_mount_point(directory: Path, *, allow_other: bool) -> None:
         raise CannotStart(
             "no access to /dev/fuse: run modprobe fuse, or give the container --device /dev/fuse"
         )
+    if os.getuid() != 0 and not os.path.exists("/etc/mtab"):  # fusermount3 could not unmount
+        raise CannotStart("/etc/mtab is missing: as root, run ln -s /proc/self/mounts /etc/mtab")
     if allow_other and os.getuid() != 0 and not _others_allowed():
         raise CannotStart("--allow-other is not permitted: add user_allow_other to /etc/fuse.conf")
     if filesystem_at(directory) == FILESYSTEM and is_dead(directory):

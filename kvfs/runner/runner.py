@@ -43,6 +43,7 @@ class Runner:
         self._saver = Saver(engine, store, nursery)
         self.scheduler = Scheduler(engine, store, self._saver, self.counts)
         self._attempts: set[Job] = set()
+        self._attempts_ended = 0
         self._attempt_ended = Bell()
         self._short_of_room = trio.Lock()
 
@@ -111,18 +112,19 @@ class Runner:
             self._store.check_fits(job.required)
         if job.patient and len(job.chain) - self._resume(job) > _TRIVIAL_TOKENS:
             await self._until_quiet()
-        with suppress(OverQuota):
-            return await self._attempt(job)
+        if not (job.strict and self._short_of_room.locked()):
+            with suppress(OverQuota):
+                return await self._attempt(job)
         # It fits the quota, but not beside what others are using. Such jobs go on one at a time.
         async with self._short_of_room:
             for last in [False] * _RETRIES_FOR_ROOM + [True]:
-                others = set(self._attempts)
-                await self._until_ended(others)
-                job.storage_error = None
+                await self._until_ended(set(self._attempts))
+                job.storage_error, ended = None, self._attempts_ended
                 try:
                     return await self._attempt(job)
                 except OverQuota:
-                    if last or not (others or self._attempts):
+                    alone = not self._attempts and self._attempts_ended == ended + 1
+                    if last or alone:
                         raise
         return None
 
@@ -141,6 +143,7 @@ class Runner:
                 await self._compute(job)
         finally:
             self._attempts.remove(job)
+            self._attempts_ended += 1
             self._attempt_ended.ring()
 
     async def _compute(self, job: Job) -> None:
