@@ -78,6 +78,12 @@ class Tree:
         if not nodes:
             self._changed.add(self.root)
         self._last_id = max(nodes, default=ROOT_ID)
+        # A cache directory that has changed hands must not lock its new owner out.
+        former = self.root.access.uid
+        if access.uid not in (0, former):
+            for node in self.root.walk():
+                if node.access.uid == former:
+                    self.set_access(node, access._replace(mode=node.access.mode))
 
     @property
     def dirty(self) -> bool:

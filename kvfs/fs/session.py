@@ -54,16 +54,24 @@ class Session:
 
     async def _invalidate_forever(self) -> None:
         """Outside any handler and in a thread: the kernel may hold a lock until one returns."""
-        async for directory, name in self._library.services.changed:
-            inode = Numbering.STORED.inode(directory.id)
-            if inode in self._operations.inodes:
-                await trio.to_thread.run_sync(_invalidate, inode, name, abandon_on_cancel=True)
+        changed = self._library.services.changed
+        async for first in changed:
+            changes = {first}
+            with suppress(trio.WouldBlock):
+                while True:
+                    changes.add(changed.receive_nowait())
+            # Only what the kernel knew at the time: invalidating an inode while it is being
+            # introduced can make the kernel drop its attributes.
+            entries = [(Numbering.STORED.inode(directory.id), name) for directory, name in changes]
+            if known := [entry for entry in entries if entry[0] in self._operations.inodes]:
+                await trio.to_thread.run_sync(_invalidate, known, abandon_on_cancel=True)
 
 
-def _invalidate(inode: int, name: str) -> None:
-    with suppress(OSError):  # the kernel has forgotten it already
-        pyfuse3.invalidate_inode(inode, attr_only=True)
-        pyfuse3.invalidate_entry(inode, os.fsencode(name))
+def _invalidate(entries: list[tuple[int, str]]) -> None:
+    for inode, name in entries:
+        with suppress(OSError):  # the kernel has forgotten it already
+            pyfuse3.invalidate_inode(inode, attr_only=True)
+            pyfuse3.invalidate_entry(inode, os.fsencode(name))
 
 
 @contextmanager
