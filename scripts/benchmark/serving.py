@@ -118,7 +118,7 @@ def interrupt(bench):
 
         def freed():
             before = m.stat("computed_tokens")
-            with subprocess.Popen(["cp", source, m.path]) as writer:
+            with subprocess.Popen(["env", "--default-signal=INT", "cp", source, m.path]) as writer:
                 wait_until(lambda: m.stat("computed_tokens") > before)
                 writer.send_signal(signal.SIGINT)
                 seconds = timed(writer.wait)

@@ -14,7 +14,8 @@ LONG = 30000
 @contextmanager
 def running(m, script):
     """A script in its own process group, as a terminal's job would be."""
-    command = ["bash", "-c", f'cd "$0"; {script}', m.path]
+    # A test run in the background inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", "bash", "-c", f'cd "$0"; {script}', m.path]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, process_group=0, **quiet) as process:
         try:

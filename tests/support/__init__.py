@@ -100,7 +100,7 @@ def assert_refused(done, cause):
     """A failed start is one line."""
     assert done.returncode != 0
     assert len(done.stderr.splitlines()) == 1, done.stderr
-    assert cause in done.stderr
+    assert cause in done.stderr, done.stderr
 
 
 def snapshot(directory):
