@@ -16,7 +16,7 @@ from kvfs.daemon.config import Config
 from kvfs.daemon.mounts import prepare_mount_point
 from kvfs.engine.engine import Engine
 from kvfs.engine.weights import model_files
-from kvfs.errors import CannotStart, KvfsError, describe
+from kvfs.errors import CannotStart, KvfsError
 from kvfs.files.tree import Tree
 from kvfs.fs.session import Session
 from kvfs.inputs import read_text
@@ -57,8 +57,10 @@ def run(config: Config, ready: Callable[[], None]) -> None:
         daemon = _Daemon(config, cache, engine, template, store, server)
         try:
             trio.run(daemon.run, ready)
-        except* (KvfsError, OSError) as failures:
-            raise CannotStart(describe(_first(failures))) from None
+        except ExceptionGroup as failures:
+            if isinstance(first := _first(failures), KvfsError | OSError):
+                raise first from None
+            raise
 
 
 class _Daemon:
