@@ -65,7 +65,7 @@ class ChunkFile(Entry):
             fd = os.open(store.disk.path(blob.key), os.O_RDONLY)
             resources.callback(os.close, fd)
             resources.callback(store.disk.drop_pages, fd)
-            return Descriptor(fd, resources.pop_all(), direct=not store.disk.page_cache)
+            return Descriptor(fd, resources.pop_all())
 
 
 class ArrivingFile(Entry):

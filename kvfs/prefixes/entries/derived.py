@@ -40,8 +40,7 @@ class Snapshot(Handle):
 class Descriptor(Handle):
     """Reads a file in the cache directory, and frees `resources` when it is released."""
 
-    def __init__(self, fd: int, resources: ExitStack, *, direct: bool) -> None:
-        self.direct = direct
+    def __init__(self, fd: int, resources: ExitStack) -> None:
         self._fd = fd
         self._resources = resources
 

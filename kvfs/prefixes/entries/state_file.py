@@ -44,7 +44,7 @@ class StateFile(Derived):
                 job = Job(reading.chain, state_file=file.name)
                 await self._run(job, resources)
             self.folder.state_file = extent, os.fstat(file.fileno()).st_size
-            return Descriptor(file.fileno(), resources.pop_all(), direct=True)
+            return Descriptor(file.fileno(), resources.pop_all())
 
     async def _run(self, job: Job, resources: ExitStack) -> None:
         """If the caller is interrupted, the job keeps the file until it has stopped."""
