@@ -25,7 +25,7 @@ _COLOURS = {"ready": "green", "partial": "yellow", "prefilling": "cyan", "error:
 
 def show(directory: Path, *, watch: bool, everything: bool) -> None:
     require_mount(directory)
-    console = Console(highlight=False)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
 
     def draw() -> RenderableType:
         fits = console.is_terminal and not everything
@@ -103,10 +103,10 @@ def _tree(prefixes: list[dict[str, Any]], rows: int | None) -> RenderableType:
     if not prefixes:
         return Text("No prefixes yet: make a directory and write a prompt file in it.", "dim")
     table = Table(
-        Column("Prefix", no_wrap=True, max_width=42),
+        Column("Prefix", no_wrap=True, max_width=30 if rows else None),
         Column("Tokens", justify="right", min_width=6),
         Column("Own", justify="right", min_width=6),
-        Column("State", no_wrap=True, max_width=20 if rows else None),
+        Column("State", no_wrap=True, max_width=28 if rows else None),
         box=None,
         pad_edge=False,
     )
