@@ -3,6 +3,7 @@
 import itertools
 import shutil
 from contextlib import closing
+from statistics import median
 from uuid import uuid4
 
 from benchmark.common import LONG, Row, first_token, prose, timed
@@ -65,13 +66,14 @@ def remote(bench):
         print("  skipped: SeaweedFS (weed) is not installed")
         return
     with s3_server(bench.directory()) as environment, closing(bench.cold("smollm2")) as cold:
-        text, url = prose(cold, LONG, 0), None
+        text, url, besides = prose(cold, LONG, 0), None, []
 
         def fresh_daemon(*options):
             with bench.mount("smollm2", *options, env=environment) as m:
                 seconds = timed(m.write, "document", text) + first_token(
                     m, "document", " In short:"
                 )
+                besides.append(seconds - m.stat("decode_seconds"))
                 m.sh(f"cd /; kvfs unmount {m.path}", 600)
             shutil.rmtree(m.cache)
             return seconds
@@ -80,8 +82,8 @@ def remote(bench):
             nonlocal url
             return fresh_daemon("--remote", url := f"s3://kvfs/{uuid4()}")
 
-        alone, missed, hit = bench.medians(
-            fresh_daemon, miss, lambda: fresh_daemon("--remote", url)
-        )
+        alone, _, hit = bench.medians(fresh_daemon, miss, lambda: fresh_daemon("--remote", url))
+    # Decoding varies by more than a miss costs, so only the time outside it is compared.
+    missed = alone + median(besides[1::3]) - median(besides[0::3])
     yield Row(f"First token of {LONG:,} from S3", hit, alone, "s", "cold", "lead", 20)
     yield Row("Cold prefill with a remote miss", missed, alone, "s", "no remote", "within", 1.02)
