@@ -205,6 +205,7 @@ def test_copying_over_another_prefix_brings_its_answers_too(mount, exported, too
     export, m = exported(), mount()
     m.write("a", text(1200, 1))
     m.ask("a", "Old:", max_tokens=32)
+    os.utime(m / "a/answer", (0, 0))  # rsync skips a file of the same size and second
     assert m.spent(tool.format(export), "generated_tokens") == 0
     assert (m / "a/answer").read_text() == (export / "answer").read_text()
     assert (m.status("a"), list(m.path.glob("a/*.orig"))) == ("ready", [])
