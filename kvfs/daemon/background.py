@@ -11,6 +11,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from kvfs.daemon.allocator import restart_under_jemalloc
 from kvfs.daemon.config import Config
 from kvfs.errors import CannotStart, KvfsError, describe
 
@@ -73,4 +74,5 @@ def _log_to(path: Path) -> None:
 
 
 if __name__ == "__main__":
+    restart_under_jemalloc()
     _main()

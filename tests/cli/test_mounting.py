@@ -1,11 +1,13 @@
 import hashlib
 import http.server
 import os
+import platform
 import pty
 import socket
 import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import gguf
 import pytest
@@ -37,6 +39,19 @@ def test_mount_goes_to_the_background_and_unmount_waits_for_the_daemon(m):
     assert kvfs("unmount", m.path).returncode == 0
     assert (os.listdir(m.path), kvfs("check", "--cache-dir", m.cache).returncode) == ([], 0)
     assert_refused(kvfs("unmount", m.path), "is not mounted")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only there is jemalloc used")
+def test_the_daemon_runs_under_jemalloc_unless_the_user_sets_the_preload(m):
+    def has_jemalloc():
+        return "libjemalloc" in Path(f"/proc/{m.stat('pid')}/maps").read_text()
+
+    with m:
+        assert has_jemalloc()
+    for env, expected in ({}, True), ({"LD_PRELOAD": ""}, False):
+        assert kvfs(*m.arguments(), env=env).returncode == 0
+        assert has_jemalloc() is expected
+        kvfs("unmount", m.path)
 
 
 def test_a_failed_start_is_one_line_that_says_what_to_do(m, tmp_path):
