@@ -55,6 +55,19 @@ def test_a_turn_pays_only_for_its_message_and_writes_at_most_2_checkpoints(serve
         assert sum(b"ckpt" in (m.cache / "blobs" / n).read_bytes()[:400] for n in new) <= 2
 
 
+def test_a_slow_turn_is_not_computed_again_when_the_last_turns_short_chunk_goes(serve):
+    m = serve()
+    history = converse(m, [turn("system", text(1050))], "First")
+    messages = [*history, turn("user", "Second")]
+    m.settle()
+    before, stored = m.stat("computed_tokens"), m.stat("used_bytes")
+    with m.chat(messages, max_tokens=30_000, stream=True):
+        wait_until(lambda: m.stat("used_bytes") < stored)
+    wait_until(lambda: not m.stat("running_jobs"))
+    m.settle()
+    assert m.stat("computed_tokens") - before <= len(m.cold.tokenize(chatml(messages[-1:])))
+
+
 @both_kinds
 def test_eight_interleaved_conversations_get_the_answers_that_they_get_alone(serve, model):
     def talk(m, number):
