@@ -20,7 +20,7 @@ import make_models
 
 BUILD = Path(os.environ.get("KVFS_BUILD_DIR") or platformdirs.user_cache_dir("kvfs-build"))
 BIN = Path(sys.executable).parent
-ENV = {name: value for name, value in os.environ.items() if not name.startswith("KVFS_")}
+ENV = {k: value for k, value in os.environ.items() if not k.startswith(("KVFS_", "LD_PRELOAD"))}
 ENV["PATH"] = f"{BIN}:{ENV['PATH']}"
 
 

@@ -9,6 +9,7 @@ from benchmark import agent, crowd, moving, prefill, serving
 from benchmark.chart import chart
 from benchmark.common import Bench
 from harness import BUILD
+from kvfs.daemon.allocator import restart_under_jemalloc
 from kvfs.engine.context import physical_cores
 
 MEASUREMENTS = {
@@ -20,6 +21,8 @@ MEASUREMENTS = {
         *(moving.restore, moving.copies, moving.memory, crowd.crowd),
     )
 }
+# These fill their model's context or the memory already, or have no size.
+_FIXED = {"agent", "overhead", "memory", "interrupt"}
 _FORMS = {
     "lead": ("{:.2f}x", "at least {:g}x"),
     "within": ("{:.2f}x the cost", "at most {:g}x"),
@@ -53,7 +56,7 @@ def main():
     if unknown := set(options.names) - set(MEASUREMENTS):
         parser.error(f"no such measurement: {', '.join(unknown)}")
     rows = []
-    for name in options.names or MEASUREMENTS:
+    for name in options.names or [n for n in MEASUREMENTS if options.scale == 1 or n not in _FIXED]:
         print(name, flush=True)
         with TemporaryDirectory(dir=BUILD) as root:
             bench = Bench(
@@ -69,4 +72,5 @@ def main():
     sys.exit(any(row.met is False for row in rows))
 
 
+restart_under_jemalloc()  # so that the floor has kvfs's allocator. The peers run as they come.
 main()

@@ -5,14 +5,13 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from statistics import median
 
-from benchmark.common import Row, prose, timed
+from benchmark.common import MIB, Row, prose, timed
 from benchmark.peers import ExampleServer, Kvfs, LlamaServer, Slots
 from harness import chatml, turn
 from kvfs.tokens import as_tokens, shared_length
 
 CONVERSATIONS = 6
 EDIT_CHANCE = 0.1
-MIB = 2**20
 
 
 class Floor:

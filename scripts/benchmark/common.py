@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,41 +18,12 @@ from cold import Cold
 from harness import Mount, model_path
 
 LONG = 7680
-_WORDS = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "that",
-    "for",
-    "with",
-    "as",
-    "file",
-    "line",
-    "test",
-    "build",
-    "error",
-    "value",
-    "return",
-    "function",
-    "change",
-    "read",
-    "write",
-    "name",
-    "list",
-    "check",
-    "run",
-    "code",
-    "user",
-    "tool",
-    "result",
-    "time",
-    "first",
-    "next",
-    "each",
-]
+MIB = 2**20
+_WORDS = re.findall(
+    r"\w+",
+    "the of and to in is that for with as file line test build error value return function change "
+    "read write name list check run code user tool result time first next each",
+)
 
 
 class Row(NamedTuple):
@@ -85,6 +57,11 @@ class Bench:
     repeats: int
     seeds: list[int]
     scale: int
+
+    @property
+    def model(self):
+        """For rows that compute their whole prompt. SmolLM2's context holds 8,192 tokens."""
+        return "smollm2" if self.scale == 1 else "tiny-dense"
 
     def directory(self):
         return Path(mkdtemp(dir=self.root))

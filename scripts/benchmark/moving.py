@@ -6,12 +6,11 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager
 
-from benchmark.common import LONG, Row, evict_pages, first_token, prose, timed
+from benchmark.common import LONG, MIB, Row, evict_pages, first_token, prose, timed
 from benchmark.exports import fingerprint_of, restorable_payloads, write_export
 from benchmark.peers import Slots
 from harness import model_path
 
-MIB = 2**20
 TWO_GB_TOKENS = 340 * 256
 
 
@@ -82,20 +81,34 @@ def copies(bench):
         yield Row(
             f"Import of {length:,} tokens by cp -r", brought, plain, "ms", "disk", "within", 4
         )
-        if bench.scale > 1:
-            return  # llama-server holds SmolLM2 to its 8,192 tokens
-        with Slots(bench, "smollm2", 8192) as slots:
-            shutil.copy(m / "document/state.bin", slots.directory / "state")
-            assert slots.slot("restore", "state")["n_restored"] == length
+        shutil.copy(m / "document/state.bin", state := bench.directory() / "state")
+        with (_slot if bench.scale == 1 else _bare_sequence)(bench, state, length) as (file, save):
 
-            def save():
-                (slots.directory / "state").unlink()
+            def saving():
+                file.unlink()
                 os.sync()
-                return 1000 * timed(slots.slot, "save", "state")
+                return 1000 * timed(save)
 
             fork = copy(m / "document", m / "fork", "-al")
-            times = bench.medians(fork, save, repeats=3 * bench.repeats)
+            times = bench.medians(fork, saving, repeats=3 * bench.repeats)
         yield Row(f"cp -al of {length:,} tokens", *times, "ms", "slot save", "lead", 2)
+
+
+@contextmanager
+def _slot(bench, state, length):
+    """A slot that holds a sequence file's state. Yields the file that it saves to, and how."""
+    with Slots(bench, "smollm2", length + 512) as slots:
+        file = state.rename(slots.directory / "state")
+        assert slots.slot("restore", file.name)["n_restored"] == length
+        yield file, lambda: slots.slot("save", file.name)
+
+
+@contextmanager
+def _bare_sequence(bench, state, length):
+    """The library call behind a slot save. llama-server holds SmolLM2 to its 8,192 tokens."""
+    with closing(bench.cold("smollm2", length + 512)) as cold:
+        tokens = cold.load_file(state)
+        yield state, lambda: cold.save_file(state, tokens)
 
 
 _BARE = """

@@ -16,15 +16,16 @@ GENERATED = 256
 
 
 def comeback(bench):
+    shared, own = 4096 * bench.scale, 1024 * bench.scale
     with (
-        closing(bench.cold("smollm2")) as cold,
-        Kvfs(bench, "smollm2", 8192) as ours,
-        LlamaServer(bench, "smollm2", 8192) as theirs,
+        closing(bench.cold(bench.model)) as cold,
+        Kvfs(bench, bench.model, 2 * shared) as ours,
+        LlamaServer(bench, bench.model, 2 * shared) as theirs,
     ):
-        opening = turn("system", prose(cold, 4096, 0))
+        opening = turn("system", prose(cold, shared, 0))
 
         def visitor(server):
-            histories = [[opening, turn("user", prose(cold, 1024, seed))] for seed in (1, 2, 3)]
+            histories = [[opening, turn("user", prose(cold, own, seed))] for seed in (1, 2, 3)]
             turns = itertools.cycle(histories)
 
             def visit():
@@ -39,7 +40,8 @@ def comeback(bench):
             return visit
 
         times = bench.medians(visitor(ours), visitor(theirs), repeats=2 * bench.repeats)
-    yield Row("Return to a conversation", *times, "s", "llama-server", "lead", 10)
+    name = f"Return to a conversation of {shared:,} + {own:,} tokens"
+    yield Row(name, *times, "s", "llama-server", "lead", 10)
 
 
 def generation(bench):
