@@ -65,6 +65,10 @@ class Folder:
         return self.prefix if self._seen else None
 
     @property
+    def being_written(self) -> bool:
+        return bool(self.source_writers or (self.intake and self.intake.busy))
+
+    @property
     def held_back(self) -> bool:
         """Whether a prefill is waiting for a copy to end."""
         return self.visitors.copier is not None and bool(self.prefix and not self.prefix.ready)
@@ -169,7 +173,10 @@ class Folder:
             )
 
     def rest(self) -> bool:
-        """Let go of what was kept for a change that is over. Returns whether all is at rest."""
+        """Let go of what was kept for a change that is over.
+
+        Returns whether nothing is left to wait for, except the end of a copy.
+        """
         self.visitors.expire()
         prefix = self.prefix
         if prefix and not self._seen and time.monotonic() > self._linger_until:
@@ -178,7 +185,7 @@ class Folder:
             return False
         elif prefix and not self.visitors.copier:
             prefix.forget_old_text()
-        return not (self.visitors.copier or self.visitors.removed or self.visitors.answered)
+        return not (self.visitors.removed or self.visitors.answered)
 
     def discard(self) -> None:
         self.close_intake()

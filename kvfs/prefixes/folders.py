@@ -1,7 +1,5 @@
 """Every directory's `Folder`, and the passing of time for those that are changing."""
 
-import weakref
-
 from kvfs.files.tree import Node
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.prefix import Prefix
@@ -14,7 +12,8 @@ class Folders:
         self._services = services
         self._folders: dict[Node, Folder] = {}
         self._restless: set[Folder] = set()
-        self._copiers: weakref.WeakValueDictionary[int, Copier] = weakref.WeakValueDictionary()
+        # By pid. A copy's folders are left alone until it ends, since it may make thousands.
+        self._copies: dict[int, tuple[Copier, set[Folder]]] = {}
         notes = services.tree.stored_notes()
         for node in list(services.tree.root.walk()):
             if node.is_directory:
@@ -52,29 +51,31 @@ class Folders:
 
     def copying(self, folder: Folder, pid: int) -> None:
         """A process has shown that it is copying a prefix into this folder."""
-        copier = self._copiers.get(pid) or Copier(pid)
-        self._copiers[pid] = copier
+        copier, folders = self._copies.setdefault(pid, (Copier(pid), set()))
         copier.stir()
+        folders.add(folder)
         if folder.visitors.copier is not copier:
             folder.visitors.copier, folder.visitors.copier_sees = copier, None
-        self._restless.add(folder)
 
     def stir(self, pid: int) -> None:
-        if copier := self._copiers.get(pid):
-            copier.stir()
+        if pid in self._copies:
+            self._copies[pid][0].stir()
 
     def tick(self) -> None:
-        finished = {copier for copier in self._copiers.values() if copier.finished}
-        for folder in list(self._restless):
-            busy = folder.source_writers or (folder.intake and folder.intake.busy)
-            if folder.visitors.copier in finished and not busy:
-                folder.complete_copy()
-            elif folder.rest():
-                self._restless.remove(folder)
+        self._restless = {folder for folder in self._restless if not folder.rest()}
+        for pid, (copier, folders) in list(self._copies.items()):
+            if copier.finished:
+                for folder in [folder for folder in folders if not folder.being_written]:
+                    if folder.visitors.copier is copier:
+                        folder.complete_copy()
+                    folders.remove(folder)
+                    self._restless.add(folder)
+                if not folders:
+                    del self._copies[pid]
 
     async def wind_up(self) -> None:
         """At shutdown, record the keys of every changed source so that its state is kept."""
-        for folder in list(self._restless):
+        for folder in self._restless.union(*(folders for _, folders in self._copies.values())):
             await folder.take_in()
             if folder.live_prefix:
                 folder.live_prefix.forget_old_text()
