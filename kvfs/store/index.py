@@ -58,8 +58,9 @@ class Index:
     def remove(self, blob: Blob) -> None:
         del self._blobs[blob.key]
         family = blob.label.kind, blob.label.parent
-        self._children[family].remove(blob)
-        if not self._children[family]:
+        siblings = self._children[family]
+        del siblings[siblings.index(blob, bisect_left(siblings, blob.label.tokens, key=_tokens))]
+        if not siblings:
             del self._children[family]
 
     def match(self, chain: Chain) -> Match:
