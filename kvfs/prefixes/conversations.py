@@ -6,7 +6,6 @@ import secrets
 import stat
 from collections.abc import Callable
 from functools import partial
-from itertools import filterfalse
 
 import trio
 
@@ -15,12 +14,13 @@ from kvfs.errors import UNEXPECTED, Failed, KvfsError, Overloaded, Stopped
 from kvfs.files.tree import Access, Node
 from kvfs.options import Options
 from kvfs.prefixes.answers import Answer
+from kvfs.prefixes.exchanges import Exchange, chat_exchange, text_exchange
 from kvfs.prefixes.folders import Folders
 from kvfs.prefixes.names import AUTO, MAX_FILE_BYTES
 from kvfs.prefixes.prefix import Prefill, Prefix
 from kvfs.prefixes.prompts import Reading, ToolUse
 from kvfs.prefixes.services import Services
-from kvfs.prefixes.threads import Exchange, chat_exchange, find_thread, text_exchange
+from kvfs.prefixes.threads import Threads
 from kvfs.runner.claim import Claim
 from kvfs.runner.job import Job
 from kvfs.store.keys import Kind
@@ -39,6 +39,7 @@ class Conversations:
         self.answers: set[Answer] = set()
         self._services = services
         self._folders = folders
+        self._threads = Threads(folders.prefixes_in(services.tree.root), self._is_open)
 
     async def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Answer:
         prepare = partial(self._services.prompts.chat, conversation, options, use)
@@ -54,7 +55,7 @@ class Conversations:
     def evicted(self, prefix: Prefix) -> None:
         """Remove a conversation that has no chunk of its own, unless it holds a user's work."""
         directory, records = prefix.directory, prefix.records
-        if prefix.gone or prefix.prefill or not prefix.in_auto or self._being_edited(prefix):
+        if prefix.prefill or not self._is_open(prefix):
             return
         unedited = any(record.thread and record.source == prefix.extent for record in records)
         if not unedited or [*directory.children.values()] != [prefix.source]:
@@ -119,9 +120,7 @@ class Conversations:
         tree, auto = self._services.tree, self._auto()
         if not auto.is_directory or len(exchange.source) > MAX_FILE_BYTES:
             return None
-        prefix, thread = find_thread(
-            filterfalse(self._being_edited, self._folders.prefixes_in(auto)), exchange
-        )
+        prefix, thread = self._threads.find(exchange)
         if thread is None:
             return None
         if prefix is None:
@@ -130,12 +129,14 @@ class Conversations:
             self._services.announce(auto, directory.name)
         else:
             directory, source = prefix.directory, prefix.source
+            self._threads.forget(prefix)
         tree.write(source, exchange.source)
         tree.set_mtime(source)
         self._services.announce(directory, source.name)
         prefix = self._folders.changed(directory).prefix
         assert prefix is not None
-        prefix.record.thread, prefix.record.ids = thread, exchange.ids
+        self._threads.record(prefix, thread)
+        prefix.record.ids = exchange.ids
         prefix.note(job.report)
         return prefix
 
@@ -153,8 +154,10 @@ class Conversations:
         if not prefix.blobs():
             self.evicted(prefix)
 
-    def _being_edited(self, prefix: Prefix) -> bool:
-        return self._folders[prefix.directory].source_writers > 0
+    def _is_open(self, prefix: Prefix) -> bool:
+        """Whether a prefix is the daemon's to change: in /auto, and not being edited."""
+        in_place = prefix.has_source and prefix.in_auto
+        return in_place and not self._folders[prefix.directory].source_writers
 
     def _auto(self) -> Node:
         tree = self._services.tree

@@ -1,102 +1,94 @@
 """Recognising the conversation that a request continues. HTTP itself does not say."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from weakref import WeakValueDictionary
 
-import numpy as np
 import xxhash
-from pydantic_core import to_json
 
-from kvfs.chat.messages import Conversation, Message
-from kvfs.engine.vocabulary import Vocabulary
-from kvfs.prefixes.names import MESSAGES, PROMPT
+from kvfs.prefixes.exchanges import Exchange
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.record import Extent, Thread
-from kvfs.runner.job import Job
-from kvfs.tokens import as_tokens
+
+_Index = WeakValueDictionary[Extent, Prefix]
 
 
-class Exchange(NamedTuple):
-    """A request and its reply, if it got one."""
+class Threads:
+    """The prefixes that requests have left, by their transcripts.
 
-    name: str  # of the source
-    source: bytes
-    title: str
-    # The exchange in a form that a later request of the same conversation begins with.
-    transcript: bytes
-    asked: int  # where the reply starts in that
-    ids: bytes | None = None
-
-
-def chat_exchange(conversation: Conversation, job: Job, replied: bool) -> Exchange:
-    assert job.generation is not None
-    asked = transcript = b"chat\n" + b"".join(map(_line, conversation.messages))
-    if replied:
-        conversation = conversation.then(job.generation.reply.message())
-        transcript += _line(conversation.messages[-1])
-    title = next((m.content for m in conversation.messages if m.role == "user"), "")
-    source = to_json(conversation, indent=2, exclude_none=True) + b"\n"
-    return Exchange(MESSAGES, source, title, transcript, len(asked))
-
-
-def text_exchange(text: str | None, vocabulary: Vocabulary, job: Job, replied: bool) -> Exchange:
-    """`text` is None if the client sent tokens, which their text need not tokenize back to."""
-    assert job.generation is not None
-    prompt = vocabulary.text(job.chain.tokens) if text is None else text
-    source, tokens = prompt, job.chain.tokens
-    if replied:
-        source += job.generation.reply.message().content
-        generated = [token for token in job.generation.tokens if not vocabulary.ends_turn(token)]
-        tokens = np.concatenate([tokens, as_tokens(generated)])
-    asked, ids = len(f"text\n{prompt}".encode()), tokens.tobytes() if text is None else None
-    return Exchange(PROMPT, source.encode(), prompt, f"text\n{source}".encode(), asked, ids)
-
-
-def find_thread(
-    prefixes: Iterable[Prefix], exchange: Exchange
-) -> tuple[Prefix | None, Thread | None]:
-    """The conversation that an exchange continues, if any, and its thread afterwards.
-
-    There is no thread if the exchange adds nothing to one that exists.
+    An entry can be out of date, so whatever is found is checked against the prefix's own record.
     """
-    threads = {prefix: thread for prefix in prefixes if (thread := prefix.record.thread)}
-    sizes = {extent.size for thread in threads.values() for extent in thread if extent}
-    starts = _extents(exchange.transcript, {*sizes, exchange.asked, len(exchange.transcript)})
-    asked, said = starts[exchange.asked], starts[len(exchange.transcript)]
-    repeats = [prefix for prefix, thread in threads.items() if thread.asked == asked]
 
-    def continued(thread: Thread) -> int:
-        if starts.get(thread.said.size) == thread.said:
-            return thread.said.size
-        # Some clients send a reply back changed.
-        if thread.asked and thread.asked != asked and starts.get(thread.asked.size) == thread.asked:
-            return thread.asked.size
-        return 0
+    def __init__(self, prefixes: Iterable[Prefix], open_to: Callable[[Prefix], bool]) -> None:
+        """`open_to` says whether a request may go on in a prefix now."""
+        self._open_to = open_to
+        # One for each half of a thread.
+        self._indexes = [_Index() for _ in Thread._fields]
+        for prefix in sorted((prefix for prefix in prefixes if prefix.record.thread), key=open_to):
+            self._enter(prefix)
 
-    best = max(threads, key=lambda prefix: continued(threads[prefix]), default=None)
-    if best is not None and threads[best].said == said:
-        return best, threads[best]
-    if repeats and said == asked:
-        return None, None
-    # Where a turn was regenerated, only the exact reply can tell the branches apart.
-    rivals = [prefix for prefix in repeats if prefix is not best]
-    for prefix in rivals:
-        prefix.record.thread = threads[prefix]._replace(asked=None)
+    def forget(self, prefix: Prefix) -> None:
+        """Call before a conversation's source is rewritten."""
+        for index, extent in self._entries(prefix):
+            if index.get(extent) is prefix:
+                del index[extent]
+
+    def record(self, prefix: Prefix, thread: Thread) -> None:
+        prefix.record.thread = thread
         prefix.save()
-    follows = best is not None and continued(threads[best])
-    return best if follows else None, Thread(None if rivals else asked, said)
+        self._enter(prefix)
+
+    def find(self, exchange: Exchange) -> tuple[Prefix | None, Thread | None]:
+        """The conversation that an exchange continues, if any, and its thread afterwards.
+
+        There is no thread if the exchange adds nothing to one that exists.
+        """
+        starts = _extents(exchange.transcript, self._sizes(exchange))
+        asked, said = starts[exchange.asked], starts[len(exchange.transcript)]
+        found = (index.get(start) for index in self._indexes for start in starts.values())
+        threads = {
+            prefix: thread
+            for prefix in filter(None, found)
+            if (thread := prefix.record.thread) and self._open_to(prefix)
+        }
+        repeats = [prefix for prefix, thread in threads.items() if thread.asked == asked]
+
+        def continued(thread: Thread) -> int:
+            # Some clients send a reply back changed, so that only what was asked still matches.
+            halves = thread.said, thread.asked if thread.asked != asked else None
+            return next((half.size for half in halves if half and starts.get(half.size) == half), 0)
+
+        best = max(threads, key=lambda prefix: continued(threads[prefix]), default=None)
+        if best is not None and threads[best].said == said:
+            return best, threads[best]
+        if repeats and said == asked:
+            return None, None
+        # Where a turn was regenerated, only the exact reply can tell the branches apart.
+        rivals = [prefix for prefix in repeats if prefix is not best]
+        for prefix in rivals:
+            self.record(prefix, threads[prefix]._replace(asked=None))
+        follows = best is not None and continued(threads[best])
+        return best if follows else None, Thread(None if rivals else asked, said)
+
+    def _enter(self, prefix: Prefix) -> None:
+        for index, extent in self._entries(prefix):
+            index[extent] = prefix
+
+    def _entries(self, prefix: Prefix) -> list[tuple[_Index, Extent]]:
+        halves = zip(self._indexes, prefix.record.thread or (), strict=False)
+        return [(index, extent) for index, extent in halves if extent]
+
+    def _sizes(self, exchange: Exchange) -> Collection[int]:
+        """The beginnings that are worth looking up. Plain text has one for every byte."""
+        if len(exchange.ends) <= sum(map(len, self._indexes)):
+            return exchange.ends
+        known = {extent.size for index in self._indexes for extent in index}
+        return {exchange.asked, len(exchange.transcript), *(n for n in known if n in exchange.ends)}
 
 
-def _line(message: Message) -> bytes:
-    """Only what clients reliably send back: no reasoning, no ids, no spacing."""
-    calls = message.for_template()["tool_calls"] if message.tool_calls else []
-    return to_json([message.role, message.content.strip(), [c["function"] for c in calls]]) + b"\n"
-
-
-def _extents(data: bytes, sizes: set[int]) -> dict[int, Extent]:
+def _extents(data: bytes, sizes: Collection[int]) -> dict[int, Extent]:
     """The extent of each of several beginnings, in one pass."""
     found, running, done = {}, xxhash.xxh3_128(), 0
-    for size in sorted(size for size in sizes if size <= len(data)):
+    for size in sorted(sizes):
         running.update(memoryview(data)[done:size])
         found[size], done = Extent(size, running.digest()), size
     return found

@@ -152,6 +152,30 @@ def test_a_conversation_is_followed_when_its_client_changes_the_replies(serve):
     assert len(conversations(m)) == 1
 
 
+def test_a_conversation_is_followed_wherever_in_auto_it_is_moved_and_nowhere_else(serve):
+    m = serve()
+    history = converse(m, [SYSTEM], "First")
+    m.sh("mv auto/* kept")
+    longer = converse(m, history, "Second")
+    assert json.loads((m / "kept/messages.json").read_text())["messages"] == history
+    m.restart().sh("rm -r auto/*; mv kept auto/back")
+    assert converse(m, history, "Second") == longer
+    assert conversations(m) == {"back": longer}
+
+
+@pytest.mark.parametrize("others", [0, 25], ids=["fewer threads than bytes", "more"])
+def test_a_completion_that_goes_on_from_another_takes_over_its_directory(serve, others):
+    client = (m := serve()).client()
+
+    def complete(prompt):
+        request = {"model": "any", "prompt": prompt, "max_tokens": 4, "temperature": 0}
+        return prompt + client.completions.create(**request).choices[0].text
+
+    expected = [complete(f"Other {number:02}") for number in range(others)]
+    expected.append(complete(complete("Once") + " upon"))
+    assert sorted(path.read_text() for path in (m / "auto").glob("*/prompt")) == sorted(expected)
+
+
 def test_eviction_removes_conversations_but_not_pinned_ones_or_a_users_files(serve):
     m = serve()
     for title in "pinned", "noted", "plain":

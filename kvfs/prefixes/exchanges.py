@@ -1,0 +1,60 @@
+"""An HTTP request with its reply, as a source and as a transcript."""
+
+from collections.abc import Collection
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from pydantic_core import to_json
+
+from kvfs.chat.messages import Conversation, Message
+from kvfs.engine.vocabulary import Vocabulary
+from kvfs.prefixes.names import MESSAGES, PROMPT
+from kvfs.runner.job import Job
+from kvfs.tokens import as_tokens
+
+
+class Exchange(NamedTuple):
+    """A request and its reply, if it got one."""
+
+    name: str  # of the source
+    source: bytes
+    title: str
+    # The exchange in a form that a later request of the same conversation begins with.
+    transcript: bytes
+    asked: int  # where the reply starts in that
+    ends: Collection[int]  # where an earlier exchange's transcript could end in it
+    ids: bytes | None = None
+
+
+def chat_exchange(conversation: Conversation, job: Job, replied: bool) -> Exchange:
+    assert job.generation is not None
+    lines = [b"chat\n", *map(_line, conversation.messages)]
+    asked = sum(map(len, lines))
+    if replied:
+        conversation = conversation.then(job.generation.reply.message())
+        lines.append(_line(conversation.messages[-1]))
+    title = next((m.content for m in conversation.messages if m.role == "user"), "")
+    source = to_json(conversation, indent=2, exclude_none=True) + b"\n"
+    return Exchange(MESSAGES, source, title, b"".join(lines), asked, {*accumulate(map(len, lines))})
+
+
+def text_exchange(text: str | None, vocabulary: Vocabulary, job: Job, replied: bool) -> Exchange:
+    """`text` is None if the client sent tokens, which their text need not tokenize back to."""
+    assert job.generation is not None
+    prompt = vocabulary.text(job.chain.tokens) if text is None else text
+    source, tokens = prompt, job.chain.tokens
+    if replied:
+        source += job.generation.reply.message().content
+        generated = [token for token in job.generation.tokens if not vocabulary.ends_turn(token)]
+        tokens = np.concatenate([tokens, as_tokens(generated)])
+    asked, ids = len(f"text\n{prompt}".encode()), tokens.tobytes() if text is None else None
+    transcript = f"text\n{source}".encode()
+    ends = range(len(transcript) + 1)
+    return Exchange(PROMPT, source.encode(), prompt, transcript, asked, ends, ids)
+
+
+def _line(message: Message) -> bytes:
+    """Only what clients reliably send back: no reasoning, no ids, no spacing."""
+    calls = message.for_template()["tool_calls"] if message.tool_calls else []
+    return to_json([message.role, message.content.strip(), [c["function"] for c in calls]]) + b"\n"
