@@ -10,6 +10,7 @@ from kvfs.engine.context import Context, NoRoom
 from kvfs.errors import BadBlob
 from kvfs.store.index import Blob
 from kvfs.store.keys import Kind
+from kvfs.store.prefetch import Prefetcher
 from kvfs.store.store import Store
 
 
@@ -34,6 +35,7 @@ class Restorer:
         self._disk = store.disk
         self._suspects = store.suspects
         self._helper = ThreadPoolExecutor(1, "restorer")
+        self._prefetcher = Prefetcher(store.disk)
 
     def restore(self, sequence: int, blobs: Sequence[Blob], end: int) -> None:
         """Load chunks in order and then any checkpoint, to make a sequence `end` tokens long."""
@@ -42,19 +44,18 @@ class Restorer:
 
         def take_turns(side: int) -> None:
             mine = blobs[side::2]
-            buffer = np.empty(max((blob.size for blob in mine), default=0), np.uint8).data
-            for blob in mine:
-                state = self._read(blob, buffer)
-                turns[side].acquire()
-                try:
+            try:
+                buffer = np.empty(max((blob.size for blob in mine), default=0), np.uint8).data
+                for blob in self._prefetcher.fetched(mine):
+                    state = self._read(blob, buffer)
+                    turns[side].acquire()
                     if failures:
                         return
                     self._load(sequence, blob, state, end)
-                except Exception as error:
-                    failures.append(error)
-                    return
-                finally:
                     turns[1 - side].release()
+            except Exception as error:
+                failures.append(error)
+                turns[1 - side].release()
 
         helper = self._helper.submit(take_turns, 1)
         take_turns(0)
@@ -66,6 +67,7 @@ class Restorer:
 
     def close(self) -> None:
         self._helper.shutdown()
+        self._prefetcher.close()
 
     def _read(self, blob: Blob, buffer: memoryview) -> memoryview | None:
         try:

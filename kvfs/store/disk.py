@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -87,6 +87,22 @@ class Disk:
             os.fdatasync(temporary.fileno())  # the kernel drops clean pages only
             self.drop_pages(temporary.fileno())
         os.rename(temporary.name, self.path(key))
+
+    def is_in_page_cache(self, key: Key, size: int) -> bool:
+        """Judged by the last byte, since reading a head brings in the first."""
+        with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
+            return os.preadv(file.fileno(), [bytearray(1)], size - 1, os.RWF_NOWAIT) > 0
+        return False
+
+    def load_pages(self, key: Key, size: int) -> None:
+        """Any fault is left for `read` to find. POSIX_FADV_WILLNEED takes twice as long."""
+        with (
+            suppress(OSError),
+            open(self.path(key), "rb", buffering=0) as file,
+            open(os.devnull, "wb", buffering=0) as nowhere,
+        ):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            os.sendfile(nowhere.fileno(), file.fileno(), 0, size)
 
     def drop_pages(self, fd: int) -> None:
         if not self.page_cache:
