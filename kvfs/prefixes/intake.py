@@ -10,7 +10,7 @@ from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.prompts import Reading
 from kvfs.sizes import MIB
 from kvfs.store.blob import Bytes
-from kvfs.store.incoming import Incoming
+from kvfs.store.incoming import Incoming, misnaming
 from kvfs.store.keys import Kind, Label
 from kvfs.store.store import Store
 
@@ -79,8 +79,8 @@ class Intake:
             self.accept(arrival, label)
 
     def accept(self, arrival: Arrival, label: Label) -> None:
-        if label.name != arrival.name:
-            return self.refuse(arrival, f"misnamed: it holds {label.name}")
+        if objection := misnaming(label, arrival.name):
+            return self.refuse(arrival, objection)
         arrival.label = label
         self._hold.add([label.key])
         self._unchecked.append(arrival)

@@ -8,6 +8,7 @@ import xxhash
 from kvfs.errors import BadBlob
 from kvfs.store.blob import CHECKSUM_FROM, Bytes, Head, head_is_complete, parse_head
 from kvfs.store.holds import Hold
+from kvfs.store.keys import Label
 from kvfs.store.store import Store
 
 
@@ -48,10 +49,8 @@ class Incoming:
     def finish(self) -> Head:
         head = self.head or parse_head(self._start)
         head.verify(self._size, self._checksum.intdigest())
-        if head.fingerprint != self._store.fingerprint:
-            raise BadBlob(f"foreign: {self._store.fingerprint.difference(head.fingerprint)}")
-        if head.label.name != self._name:
-            raise BadBlob(f"misnamed: it holds {head.label.name}")
+        if objection := self._objection(head):
+            raise BadBlob(objection)
         if self._file is not None and self._store.lacks(head.label.key):
             self._store.disk.publish(self._file, head.label.key)
             self.close()
@@ -65,7 +64,7 @@ class Incoming:
     def _admit(self, head: Head) -> Head:
         """Start storing the blob if it may be wanted. `finish` says why it was not."""
         store, key = self._store, head.label.key
-        if head.fingerprint != store.fingerprint or head.label.name != self._name:
+        if self._objection(head):
             return head
         self._hold.add([key])
         if key not in store.index:
@@ -73,3 +72,13 @@ class Incoming:
                 raise BadBlob("suspect: a daemon died while it was restoring this state")
             self._file = self._resources.enter_context(store.disk.temporary())
         return head
+
+    def _objection(self, head: Head) -> str | None:
+        if head.fingerprint != self._store.fingerprint:
+            return f"foreign: {self._store.fingerprint.difference(head.fingerprint)}"
+        return misnaming(head.label, self._name)
+
+
+def misnaming(label: Label, name: str) -> str | None:
+    """Why a blob may not have a name, if it may not."""
+    return None if label.name == name else f"misnamed: it holds {label.name}"
