@@ -18,7 +18,8 @@ MEASUREMENTS = {
         *(agent.agent, agent.agent_long, agent.agent_hybrid),
         *(serving.comeback, serving.generation, serving.overhead, serving.interrupt),
         *(prefill.cold_prefill, prefill.disk, prefill.remote),
-        *(moving.restore, moving.copies, moving.memory, crowd.crowd),
+        *(moving.restore, moving.copies, moving.memory),
+        *(crowd.crowd, crowd.conversations),
     )
 }
 # These fill their model's context or the memory already, or have no size.

@@ -14,29 +14,40 @@ CONVERSATIONS = 6
 EDIT_CHANCE = 0.1
 
 
+class Seen:
+    """Every conversation's tokens so far."""
+
+    def __init__(self, cold):
+        self.cold, self.tokens = cold, {}
+
+    def add(self, conversation, messages, reply):
+        """Returns the conversation that knew most of the prompt, how much, and the prompt."""
+        prompt = self.cold.tokenize(chatml(messages))
+        shares = {
+            name: shared_length(as_tokens(prompt), seen) for name, seen in self.tokens.items()
+        }
+        donor = max(shares, key=shares.get, default=None)
+        # A reply's last token is never fed back.
+        self.tokens[conversation] = as_tokens(prompt + self.cold.tokenize(reply)[:-1])
+        return donor, min(shares.get(donor, 0), len(prompt) - 1), prompt
+
+
 class Floor:
     """Decodes only the tokens never seen before. Getting the rest into the context is free."""
 
     def __init__(self, cold, directory):
-        self.cold, self.directory, self.seen = cold, directory, {}
+        self.cold, self.directory = cold, directory
 
-    def chat(self, conversation, messages, reply):
-        cold, tokens = self.cold, self.cold.tokenize(chatml(messages))
-        shares = {
-            name: shared_length(as_tokens(tokens), as_tokens(seen))
-            for name, seen in self.seen.items()
-        }
-        known = min(max(shares.values(), default=0), len(tokens) - 1)
+    def chat(self, conversation, donor, known, prompt, whole):
+        cold = self.cold
         cold.reset()
         if known:
-            cold.load_file(self.directory / max(shares, key=shares.get))
+            cold.load_file(self.directory / str(donor))
             cold.truncate(known)
-        seconds = timed(cold.decode, tokens[known:])
-        generated = cold.tokenize(reply)[:-1]  # the last one was never fed back
-        if generated:
+        seconds = timed(cold.decode, prompt[known:])
+        if generated := whole[len(prompt) :]:
             cold.decode(generated)
-        self.seen[str(conversation)] = tokens + generated
-        cold.save_file(self.directory / str(conversation), tokens + generated)
+        cold.save_file(self.directory / str(conversation), whole)
         return seconds
 
 
@@ -47,7 +58,7 @@ def replay(cold, servers, seed, turns, context, floor=None):
     histories = [[opening] for _ in range(CONVERSATIONS)]
     order = [c for _ in range(turns) for c in rng.sample(range(CONVERSATIONS), CONVERSATIONS)]
     restarts = rng.sample(range(CONVERSATIONS, len(order)), 2)
-    totals = Counter()
+    totals, seen = Counter(), Seen(cold)
     for step, conversation in enumerate(order):
         for server in servers * (step in restarts):
             server.stop()
@@ -63,8 +74,11 @@ def replay(cold, servers, seed, turns, context, floor=None):
             totals[type(server)] += seconds
             totals[type(server), "tokens"] += last.get("timings", {}).get("prompt_n", 0)
         reply = results[0][1]
+        donor, known, prompt = seen.add(conversation, history, reply)
+        totals[Floor, "tokens"] += len(prompt) - known
         if floor:
-            totals[Floor] += floor.chat(conversation, history, reply)
+            whole = seen.tokens[conversation].tolist()
+            totals[Floor] += floor.chat(conversation, donor, known, prompt, whole)
         history.append(turn("assistant", reply))
     for server in servers:
         server.stop()
@@ -108,6 +122,8 @@ def agent(bench):
     yield Row(
         "The same, with work after replies", *pair("all work", Floor), "s", "floor", "within", None
     )
+    tokens = pair((Kvfs, "tokens"), (Floor, "tokens"))
+    yield Row("Agent traffic, computed", *tokens, "tokens", "never seen before", "within", None)
     written = pair((Kvfs, "written"), (Slots, "written"))
     yield Row("Agent traffic, bytes written", *written, "MiB", "scripted slots", "lead", 7)
 
@@ -122,7 +138,6 @@ def agent_long(bench):
 
 def agent_hybrid(bench):
     pair = traffic(bench, "tiny-hybrid", [Kvfs, LlamaServer], 8 * bench.scale, 32768)
-    tokens = pair((Kvfs, "tokens"), (LlamaServer, "tokens"))
-    yield Row(
-        "Agent traffic on tiny-hybrid, computed", *tokens, "tokens", "llama-server", "lead", 3
-    )
+    name, ours = "Agent traffic on tiny-hybrid, computed", (Kvfs, "tokens")
+    yield Row(name, *pair(ours, (LlamaServer, "tokens")), "tokens", "llama-server", "lead", 3)
+    yield Row(name, *pair(ours, (Floor, "tokens")), "tokens", "never seen before", "within", None)

@@ -7,6 +7,7 @@ from contextlib import closing
 
 from benchmark.common import Row, prose, timed
 from benchmark.exports import fingerprint_of, write_export
+from harness import turn
 
 
 def crowd(bench):
@@ -49,5 +50,28 @@ def crowd(bench):
         def evicting(m):
             return lambda: 1000 * timed(m.set_quota, m.stat("used_bytes") - 1)
 
+        os.sync()  # or only the full store would have disk blocks to free
         times = bench.medians(evicting(full), evicting(empty), repeats=7 * bench.repeats)
         yield Row(f"One eviction among {size}", *times, "ms", "empty store", "within", 1.5)
+
+
+def conversations(bench):
+    count, numbers = 2000 * bench.scale, itertools.count()
+
+    def chatting(m):
+        def chat():
+            messages = [turn("system", "Be brief. " * 60), turn("user", f"Task {next(numbers)}")]
+            request = {"messages": messages, "max_tokens": 1}
+            bench.http.post(f"{m.url}/v1/chat/completions", json=request).raise_for_status()
+
+        return lambda: 1000 * timed(chat)
+
+    with (
+        bench.mount("tiny-dense", http=True) as full,
+        bench.mount("tiny-dense", http=True) as empty,
+    ):
+        bench.medians(chatting(full), repeats=count)
+        assert len(os.listdir(full / "auto")) == count
+        os.sync()
+        times = bench.medians(chatting(full), chatting(empty), repeats=21 * bench.repeats)
+    yield Row(f"One request among {count:,} conversations", *times, "ms", "none", "within", 1.5)

@@ -47,7 +47,7 @@ def comeback(bench):
 def generation(bench):
     count = GENERATED * bench.scale
     options = {"max_tokens": count, "logit_bias": {"0": -100, "2": -100}}  # never end the turn
-    with Kvfs(bench, "smollm2", 16384) as ours, LlamaServer(bench, "smollm2", 16384) as theirs:
+    with Kvfs(bench, bench.model, 16384) as ours, LlamaServer(bench, bench.model, 16384) as theirs:
         m = ours.mount
         m.write("story", "Once upon a time")
         (m / "story/options.json").write_text(json.dumps(options))
