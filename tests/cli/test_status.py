@@ -50,3 +50,16 @@ def test_the_tree_counts_each_byte_once_and_fits_any_height():
             assert 0 < len(list(tree_rows(tree, height))) <= height
         named = [row for row in tree_rows(tree, None) if row[1]]
         assert len(named) == count
+
+
+def test_a_thousand_forks_of_forks_make_one_ladder():
+    def fork(number):
+        shared = [(f"shared {chunk}", "kv", 10) for chunk in range(number + 1)]
+        return {"used": number, "blobs": [*shared, (f"own {number}", "kv", 1)]}
+
+    (branch,) = sharing_tree([fork(number) for number in range(1000)])
+    for number in range(999):
+        assert (branch.size, branch.count) == (10, 1000 - number)
+        branch, leaf = branch.children
+        assert (leaf.size, leaf.prefix["used"]) == (1, number)
+    assert branch.size == 11
