@@ -27,7 +27,9 @@ def _status(pid: int) -> dict[str, str]:
 
 
 def has_ended(pid: int) -> bool:
-    return pid != 0 and _status(pid).get("State", "Z").startswith(("Z", "X"))
+    """A main thread is a zombie before the others have ended, and until then files stay open."""
+    status = _status(pid)
+    return pid != 0 and (not status or (status["State"][0] in "ZX" and int(status["Threads"]) < 2))
 
 
 def is_fork_of(pid: int, parent: int) -> bool:

@@ -1,7 +1,6 @@
 """`kvfs unmount`."""
 
 import os
-import select
 import signal
 import time
 from contextlib import suppress
@@ -13,17 +12,18 @@ from kvfs.cli.client import report, require_mount
 from kvfs.daemon import mounts
 from kvfs.errors import Failed
 from kvfs.prefixes.names import STATS
+from kvfs.processes import has_ended
 
 
 def unmount(directory: Path, timeout: float) -> None:
     require_mount(directory)
     if not mounts.is_dead(directory):
-        daemon = os.pidfd_open(report(directory, STATS)["pid"])
         _wait_for_uploads(directory, timeout)
+        daemon = report(directory, STATS)["pid"]
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(daemon, signal.SIGTERM)
-        select.select([daemon], [], [])
-        os.close(daemon)
+            os.kill(daemon, signal.SIGTERM)
+        while not has_ended(daemon):  # conda's Python has no pidfd to wait on
+            time.sleep(0.01)
     if mounts.filesystem_at(directory) == mounts.FILESYSTEM:
         error = mounts.detach(directory)
         if mounts.filesystem_at(directory) == mounts.FILESYSTEM:

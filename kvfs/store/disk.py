@@ -90,8 +90,9 @@ class Disk:
 
     def is_in_page_cache(self, key: Key, size: int) -> bool:
         """Judged by the last byte, since reading a head brings in the first."""
-        with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
-            return os.preadv(file.fileno(), [bytearray(1)], size - 1, os.RWF_NOWAIT) > 0
+        if hasattr(os, "RWF_NOWAIT"):  # conda's Python is built without it
+            with suppress(OSError), open(self.path(key), "rb", buffering=0) as file:
+                return os.preadv(file.fileno(), [bytearray(1)], size - 1, os.RWF_NOWAIT) > 0
         return False
 
     def load_pages(self, key: Key, size: int) -> None:

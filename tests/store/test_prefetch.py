@@ -11,7 +11,10 @@ def resident_bytes(path):
     return int(subprocess.check_output(["fincore", "-bno", "RES", path]))
 
 
-def test_each_blob_is_in_the_page_cache_at_its_turn_and_far_ones_are_not_yet(store):
+@pytest.mark.parametrize("can_probe", [True, False])
+def test_each_blob_is_in_the_page_cache_at_its_turn_and_far_ones_not(store, monkeypatch, can_probe):
+    if not can_probe:
+        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
     chain, _ = store.fill(range(256 * 12))
     blobs = store.index.match(chain).chunks
     paths = [store.disk.path(blob.key) for blob in blobs]
