@@ -37,6 +37,7 @@ _LAST_UPLOADS_SECONDS = 10
 
 def run(config: Config, ready: Callable[[], None]) -> None:
     """Calls `ready` once the mount answers, and returns after it has been unmounted."""
+    Path("/proc/self/comm").write_text("kvfs")  # for top and pgrep, which would say python3
     directory, root = Path(config.directory), Path(config.cache_dir)
     model_files(config.engine.model)
     prepare_mount_point(directory, allow_other=config.allow_other)

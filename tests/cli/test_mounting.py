@@ -34,6 +34,7 @@ def test_mount_goes_to_the_background_and_unmount_waits_for_the_daemon(m):
     pid = m.stat("pid")
     assert m.stat("quota_bytes") == 5 * 2**20
     assert '"context_size": 512' in (m / ".kvfs/model.json").read_text()
+    assert m.sh(f"cat /proc/{pid}/comm") == "kvfs\n"
     assert "hunter2" not in m.sh(f"cat /proc/{pid}/cmdline")
     socket.create_connection(("127.0.0.1", port)).close()
     assert kvfs("unmount", m.path).returncode == 0
