@@ -39,7 +39,9 @@ class Conversations:
         self.answers: set[Answer] = set()
         self._services = services
         self._folders = folders
-        self._threads = Threads(folders.prefixes_in(services.tree.root), self._is_open)
+        self._threads = Threads(self._is_open)
+        for prefix in folders.prefixes_in(services.tree.root):
+            self.placed(prefix)
 
     async def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Answer:
         prepare = partial(self._services.prompts.chat, conversation, options, use)
@@ -51,6 +53,11 @@ class Conversations:
         prepare = partial(self._services.prompts.completion, given, options)
         vocabulary = self._services.runner.engine.model.vocabulary
         return await self._start(prepare, partial(text_exchange, text, vocabulary))
+
+    def placed(self, prefix: Prefix) -> None:
+        """A prefix has a new path, which may be in /auto."""
+        if prefix.record.thread and prefix.in_auto:
+            self._threads.enter(prefix)
 
     def evicted(self, prefix: Prefix) -> None:
         """Remove a conversation that has no chunk of its own, unless it holds a user's work."""
@@ -85,7 +92,10 @@ class Conversations:
         return answer
 
     async def _serve(self, answer: Answer, job: Job, describe: Describe) -> None:
-        job.claim = Claim(self._services.store.hold())
+        store = self._services.store
+        job.claim = Claim(store.hold())
+        # The last turn's short chunk, which this turn relies on until it has stored its own.
+        borrowed = store.hold(blob.key for blob in store.index.match(job.chain).chunks[-1:])
         try:
             await self._run(answer, job, describe)
             exchange = describe(job, answer.error is None)
@@ -97,6 +107,7 @@ class Conversations:
             answer.end(Failed(UNEXPECTED))
             self.answers.remove(answer)
             job.claim.release()
+            borrowed.release()
 
     async def _run(self, answer: Answer, job: Job, describe: Describe) -> None:
         async def show_early() -> None:

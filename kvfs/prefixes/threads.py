@@ -1,6 +1,6 @@
 """Recognising the conversation that a request continues. HTTP itself does not say."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from weakref import WeakValueDictionary
 
 import xxhash
@@ -18,13 +18,15 @@ class Threads:
     An entry can be out of date, so whatever is found is checked against the prefix's own record.
     """
 
-    def __init__(self, prefixes: Iterable[Prefix], open_to: Callable[[Prefix], bool]) -> None:
+    def __init__(self, open_to: Callable[[Prefix], bool]) -> None:
         """`open_to` says whether a request may go on in a prefix now."""
         self._open_to = open_to
         # One for each half of a thread.
         self._indexes = [_Index() for _ in Thread._fields]
-        for prefix in sorted((prefix for prefix in prefixes if prefix.record.thread), key=open_to):
-            self._enter(prefix)
+
+    def enter(self, prefix: Prefix) -> None:
+        for index, extent in self._entries(prefix):
+            index[extent] = prefix
 
     def forget(self, prefix: Prefix) -> None:
         """Call before a conversation's source is rewritten."""
@@ -35,7 +37,7 @@ class Threads:
     def record(self, prefix: Prefix, thread: Thread) -> None:
         prefix.record.thread = thread
         prefix.save()
-        self._enter(prefix)
+        self.enter(prefix)
 
     def find(self, exchange: Exchange) -> tuple[Prefix | None, Thread | None]:
         """The conversation that an exchange continues, if any, and its thread afterwards.
@@ -68,10 +70,6 @@ class Threads:
             self.record(prefix, threads[prefix]._replace(asked=None))
         follows = best is not None and continued(threads[best])
         return best if follows else None, Thread(None if rivals else asked, said)
-
-    def _enter(self, prefix: Prefix) -> None:
-        for index, extent in self._entries(prefix):
-            index[extent] = prefix
 
     def _entries(self, prefix: Prefix) -> list[tuple[_Index, Extent]]:
         halves = zip(self._indexes, prefix.record.thread or (), strict=False)

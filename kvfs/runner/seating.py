@@ -111,9 +111,7 @@ class Seating:
         job, stored = task.job, self._store.index.match(task.job.chain).length
         task.sequence, task.next_chunk = sequence, chunk_start(stored) // CHUNK_TOKENS
         sequence.tokens, sequence.length = task.tokens, plan.resume
-        # A job that stores its own last chunk may outlive the sibling that it borrowed from.
-        borrowed = job.claim and stored < len(job.chain)
-        sequence.stored = min(chunk_start(stored) if borrowed else stored, plan.resume)
+        sequence.stored = min(stored, plan.resume)
         sequence.valued = task.goal if job.claim else sequence.stored
         resumed = min(plan.resume, len(job.chain))
         job.report.reused_tokens += max(resumed - job.position, 0)

@@ -55,17 +55,30 @@ def test_a_turn_pays_only_for_its_message_and_writes_at_most_2_checkpoints(serve
         assert sum(b"ckpt" in (m.cache / "blobs" / n).read_bytes()[:400] for n in new) <= 2
 
 
-def test_a_slow_turn_is_not_computed_again_when_the_last_turns_short_chunk_goes(serve):
+def test_a_turn_that_is_slow_enough_to_be_shown_early_is_computed_once(serve):
     m = serve()
     history = converse(m, [turn("system", text(1050))], "First")
     messages = [*history, turn("user", "Second")]
     m.settle()
-    before, stored = m.stat("computed_tokens"), m.stat("used_bytes")
+    before = m.stat("computed_tokens")
     with m.chat(messages, max_tokens=30_000, stream=True):
-        wait_until(lambda: m.stat("used_bytes") < stored)
+        wait_until(lambda: list(conversations(m).values()) == [messages])
+        later = m.stat("generated_tokens") + 1500  # the old text is let go within a tick
+        wait_until(lambda: m.stat("generated_tokens") > later)
     wait_until(lambda: not m.stat("running_jobs"))
     m.settle()
     assert m.stat("computed_tokens") - before <= len(m.cold.tokenize(chatml(messages[-1:])))
+
+
+def test_nothing_of_a_deleted_conversation_is_reused_after_a_cancelled_turn(serve):
+    m = serve()
+    messages = [*converse(m, [], text(100)), turn("user", "Second")]
+    with m.chat(messages, max_tokens=30_000, stream=True) as stream:
+        next(stream), next(stream)
+    m.settle()
+    m.sh("rm -r auto/*")
+    wait_until(lambda: m.stat("used_bytes") == 0)
+    assert cached(m.chat(messages)) == 0
 
 
 @both_kinds
@@ -156,9 +169,10 @@ def test_a_conversation_is_followed_wherever_in_auto_it_is_moved_and_nowhere_els
     m = serve()
     history = converse(m, [SYSTEM], "First")
     m.sh("mv auto/* kept")
+    assert converse(m, [SYSTEM], "First") == history
     longer = converse(m, history, "Second")
     assert json.loads((m / "kept/messages.json").read_text())["messages"] == history
-    m.restart().sh("rm -r auto/*; mv kept auto/back")
+    m.sh("rm -r auto/*; mv kept auto/back")
     assert converse(m, history, "Second") == longer
     assert conversations(m) == {"back": longer}
 

@@ -131,6 +131,7 @@ class TreeDirectory(Stored, Directory):
             library.folders.changed(origin)
         for prefix in library.folders.prefixes_in(node):
             prefix.share()  # it may have left /auto
+            library.conversations.placed(prefix)
         return await self._arrived(node, copied=copied)
 
     def _stored(self, node: Node) -> Stored:
