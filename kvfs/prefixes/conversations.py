@@ -136,13 +136,14 @@ class Conversations:
             return None
         if prefix is None:
             directory = tree.create(auto, _name(exchange.title, auto), _own(stat.S_IFDIR | 0o755))
-            source = tree.create(directory, exchange.name, _own(stat.S_IFREG | 0o644))
+            access = _own(stat.S_IFREG | 0o644)
             self._services.announce(auto, directory.name)
         else:
-            directory, source = prefix.directory, prefix.source
+            directory, access = prefix.directory, prefix.source.access
             self._threads.forget(prefix)
+            tree.remove(prefix.source)  # whoever is reading it keeps the last turn, whole
+        source = tree.create(directory, exchange.name, access)
         tree.write(source, exchange.source)
-        tree.set_mtime(source)
         self._services.announce(directory, source.name)
         prefix = self._folders.changed(directory).prefix
         assert prefix is not None

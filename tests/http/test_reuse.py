@@ -179,11 +179,12 @@ def test_a_conversation_is_followed_wherever_in_auto_it_is_moved_and_nowhere_els
 
 @pytest.mark.parametrize("others", [0, 25], ids=["fewer threads than bytes", "more"])
 def test_a_completion_that_goes_on_from_another_takes_over_its_directory(serve, others):
-    client = (m := serve()).client()
+    m = serve()
 
     def complete(prompt):
-        request = {"model": "any", "prompt": prompt, "max_tokens": 4, "temperature": 0}
-        return prompt + client.completions.create(**request).choices[0].text
+        request = {"prompt": prompt, "max_tokens": 4, "temperature": 0}
+        reply = httpx.post(f"{m.url}/v1/completions", json=request, verify=False)
+        return prompt + reply.json()["choices"][0]["text"]
 
     expected = [complete(f"Other {number:02}") for number in range(others)]
     expected.append(complete(complete("Once") + " upon"))
@@ -203,6 +204,19 @@ def test_eviction_removes_conversations_but_not_pinned_ones_or_a_users_files(ser
     messages = [turn("user", text(900, 4))]
     assert m.cold.agrees(chatml(messages), said(m.chat(messages)))  # served with no room at all
     wait_until(lambda: len(os.listdir(m / "auto")) == 2)
+
+
+def test_a_reader_of_a_conversation_sees_one_turn_whole_and_its_mode_is_kept(serve):
+    m = serve()
+    history = converse(m, [SYSTEM], "First")
+    (path,) = (m / "auto").glob("*/messages.json")
+    path.chmod(0o600)
+    with open(path, "rb", buffering=0) as file:
+        start = file.read(100)
+        longer = converse(m, history, "Second")
+        assert json.loads(start + file.read())["messages"] == history
+    assert json.loads(path.read_text())["messages"] == longer
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_conversation_that_is_being_edited_is_left_to_its_editor(serve):
