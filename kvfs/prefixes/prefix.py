@@ -23,6 +23,9 @@ from kvfs.store.keys import Kind
 from kvfs.store.store import Loss
 from kvfs.tokens import Tokens, unpack_tokens
 
+# The time for a reply to leave. Tidying up after it would take the interpreter and the cores.
+_REPLY_SECONDS = 0.003
+
 
 @dataclass(eq=False)
 class Prefill:
@@ -237,6 +240,8 @@ class Prefix:
 
     async def _run(self, prefill: Prefill, earlier: Prefill | None) -> None:
         try:
+            if prefill.patient:
+                await trio.sleep(_REPLY_SECONDS)
             if earlier:
                 await earlier.done.wait()
             if not self.measured:  # it may have been appended to under another model
