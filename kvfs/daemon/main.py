@@ -52,6 +52,8 @@ def run(config: Config, ready: Callable[[], None]) -> None:
         template = _template(config, engine)
         quota = cache.default_quota if config.quota is None else config.quota
         disk = Disk(root, page_cache=config.page_cache)
+        # Until all is loaded and frozen: the collector would walk every record again and again.
+        gc.disable()
         store = stack.enter_context(
             closing(Store(disk, Fingerprint.of(engine.state_settings), quota))
         )
@@ -91,7 +93,8 @@ class _Daemon:
                 tree, store, runner, prompts, remote, self._config.remote_auto, tasks
             )
             library = Library(services)
-            gc.freeze()  # or the collector would walk every blob's record, again and again
+            gc.freeze()
+            gc.enable()
             tasks.start_soon(library.keep_house)
             await tasks.start(self._stop_on_signal)
             if remote:
