@@ -1,4 +1,4 @@
-"""Running under jemalloc, which makes a long prefill on the CPU about a quarter faster.
+"""Running under jemalloc, which makes a long prefill on the CPU about a fifth faster.
 
 llama.cpp keeps its attention tiles in a buffer from `new[]`. The C library aligns that to 16
 bytes, so wide vector loads straddle cache lines unless it is lucky. jemalloc starts every large
