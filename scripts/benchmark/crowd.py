@@ -3,6 +3,7 @@
 import itertools
 import os
 import subprocess
+import time
 from contextlib import closing
 
 from benchmark.common import Row, prose, timed
@@ -58,19 +59,24 @@ def crowd(bench):
 def conversations(bench):
     count, numbers = 2000 * bench.scale, itertools.count()
 
-    def chatting(m):
-        def chat():
-            messages = [turn("system", "Be brief. " * 60), turn("user", f"Task {next(numbers)}")]
-            request = {"messages": messages, "max_tokens": 1}
-            bench.http.post(f"{m.url}/v1/chat/completions", json=request).raise_for_status()
+    def chat(m):
+        messages = [turn("system", "Be brief. " * 60), turn("user", f"Task {next(numbers)}")]
+        request = {"messages": messages, "max_tokens": 1}
+        bench.http.post(f"{m.url}/v1/chat/completions", json=request).raise_for_status()
 
-        return lambda: 1000 * timed(chat)
+    def chatting(m):
+        def once():
+            time.sleep(0.05)  # or the other daemon's work after its reply would be timed too
+            return 1000 * timed(chat, m)
+
+        return once
 
     with (
         bench.mount("tiny-dense", http=True) as full,
         bench.mount("tiny-dense", http=True) as empty,
     ):
-        bench.medians(chatting(full), repeats=count)
+        for _ in range(count):
+            chat(full)
         assert len(os.listdir(full / "auto")) == count
         os.sync()
         times = bench.medians(chatting(full), chatting(empty), repeats=21 * bench.repeats)
