@@ -91,17 +91,20 @@ class Cold:
             logits = self.decode([token])
         return self.text(tokens)
 
-    def agrees(self, prompt, answer):
-        """Whether an answer is the greedy one. A tie within the noise may go either way.
+    def agrees(self, prompt, answer, max_tokens=32):
+        """Whether an answer is all of the greedy one. A tie within the noise may go either way.
 
         Only for the tiny models, whose text tokenizes back to what they generated.
         """
-        logits = self.logits(self._tokens(prompt))
-        for token in self.tokenize(answer, special=False):
+        logits, tokens = self.logits(self._tokens(prompt)), self.tokenize(answer, special=False)
+        for token in tokens:
             if logits[token] < logits.max() - TOLERANCE:
                 return False
             logits = self.decode([token])
-        return bool(answer)
+        if len(tokens) >= max_tokens:
+            return len(tokens) == max_tokens
+        likeliest = np.flatnonzero(logits >= logits.max() - TOLERANCE).tolist()
+        return any(llama.llama_vocab_is_eog(self.vocabulary, token) for token in likeliest)
 
     def _tokens(self, prompt):
         return self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)

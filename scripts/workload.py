@@ -98,5 +98,5 @@ class Client:
         """Compare the answers so far with a cold context. Returns how many there were."""
         answers, self.answers = self.answers, []
         for prompt, answer in answers:
-            assert len(answer) == ANSWER_TOKENS and cold.agrees(prompt, answer), (prompt, answer)
+            assert cold.agrees(prompt, answer, ANSWER_TOKENS), (prompt, answer)
         return len(answers)

@@ -33,8 +33,7 @@ class CheckedMount(Mount):
     def assert_answers(self, prefix, prompt, question="Q:", name=""):
         """Ask, and compare with a cold context that reads `prompt` and the question."""
         answer = self.ask(prefix, question, name, max_tokens=ANSWER_TOKENS)
-        assert len(answer) == ANSWER_TOKENS
-        assert self.cold.agrees(prompt + question, answer)
+        assert self.cold.agrees(prompt + question, answer, ANSWER_TOKENS)
 
     def spent(self, action, counter="computed_tokens"):
         """How much a counter grows by an action or a shell script, and all that follows from it."""

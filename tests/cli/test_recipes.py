@@ -23,7 +23,7 @@ def test_every_recipe_runs_and_does_what_it_says(mount, tmp_path):
     )
 
     asked = [turn("system", text(900)), turn("user", "How many days of leave do I get?\n")]
-    assert len(answer) == 60 and m.cold.agrees(chatml(asked), answer)
+    assert m.cold.agrees(chatml(asked), answer, 60)
     labels = dict(line.split("\t") for line in (home / "labels.tsv").read_text().splitlines())
     assert len(labels) == 12 and set(labels.values()) <= {"bug", "feature", "question"}
     assert m.status("warm/agent") == other.status("warm/agent") == "ready"

@@ -6,6 +6,8 @@ import httpx
 import pytest
 
 from harness import chatml, turn, wait_until
+from kvfs.store.blob import parse_head
+from kvfs.store.keys import Kind
 from tests.support import CHECKPOINTED, DENSE_AND_HYBRID, cached, said, templates, text
 
 both_kinds = pytest.mark.parametrize("model", DENSE_AND_HYBRID)
@@ -44,6 +46,7 @@ def test_a_turn_pays_only_for_its_message_and_writes_at_most_2_checkpoints(serve
     history = converse(m, [SYSTEM], "First", text(600, 2))
     m.settle()
     known = len(m.cold.tokenize(chatml(history, generation_prompt=False)))
+    written = []
     for question, least in (text(200, 3), known), (text(200, 3), known + 210), ("Other", known):
         before = set(os.listdir((m.restart() if restart else m).cache / "blobs"))
         messages = [*history, turn("user", question)]
@@ -52,7 +55,11 @@ def test_a_turn_pays_only_for_its_message_and_writes_at_most_2_checkpoints(serve
         assert m.cold.agrees(chatml(messages), said(response))
         m.settle()
         new = set(os.listdir(m.cache / "blobs")) - before
-        assert sum(b"ckpt" in (m.cache / "blobs" / n).read_bytes()[:400] for n in new) <= 2
+        kinds = [parse_head((m.cache / "blobs" / name).read_bytes()).label.kind for name in new]
+        written.append(kinds.count(Kind.CHECKPOINT))
+    first, repeated, other = written
+    assert repeated == 0
+    assert {first, other} <= ({1, 2} if model in CHECKPOINTED else {0})
 
 
 def test_a_turn_that_is_slow_enough_to_be_shown_early_is_computed_once(serve):

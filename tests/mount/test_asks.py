@@ -83,7 +83,7 @@ def test_500_named_asks_get_their_own_answers_restore_once_and_store_nothing(mou
     m.sh("cd a; seq 500 | xargs -P 8 -I{} sh -c 'printf {}: > {}.ask; cat {}.answer' > /dev/null")
     assert (m.stat("restored_tokens"), m.stat("written_bytes")) == (600, 0)
     for number in range(1, 501):
-        assert m.cold.agrees(f"{text(600)}{number}:", (m / f"a/{number}.answer").read_text())
+        assert m.cold.agrees(f"{text(600)}{number}:", (m / f"a/{number}.answer").read_text(), 8)
 
 
 def test_options_shape_the_answer(mount):
