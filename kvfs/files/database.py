@@ -1,6 +1,7 @@
 """The SQLite database. Calls block, and any thread may make them."""
 
 import errno
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import xxhash
 
 from kvfs.errors import CannotStart
+from kvfs.files.pages import MOST_PAGES, zero_gaps
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -24,6 +26,14 @@ _SCHEMA = f"""
     CREATE TABLE notes (node INTEGER PRIMARY KEY, data BLOB NOT NULL, digest BLOB NOT NULL);
     PRAGMA user_version = {FORMAT};
 """
+# Format 1 is whole without these, so a database gets them when it is first mounted.
+_OPTIONAL_TABLES = (
+    "marks (node INTEGER PRIMARY KEY, ctime_ns INTEGER NOT NULL, receipt BLOB, remark TEXT)",
+    # Appended bytes, since SQLite would write a whole value again to extend it.
+    "tails (node INTEGER, start INTEGER, data BLOB NOT NULL, PRIMARY KEY (node, start))",
+)
+_SHRINKING = "PRAGMA auto_vacuum = INCREMENTAL;"
+_SPARE_PAGES = 256  # free pages that are left in the file, for the next writes
 
 
 class Row(NamedTuple):
@@ -38,12 +48,27 @@ class Row(NamedTuple):
     digest: bytes
 
 
+class Marks(NamedTuple):
+    node: int
+    ctime_ns: int
+    receipt: bytes | None
+    remark: str | None
+
+
+class Content(NamedTuple):
+    """A file's bytes, of which the database already has the first `kept`."""
+
+    data: bytes
+    kept: int = 0
+
+
 @dataclass
 class Changes:
     """One transaction. An empty note is no note."""
 
     rows: list[Row] = field(default_factory=list)
-    contents: dict[int, bytes] = field(default_factory=dict)
+    marks: list[Marks] = field(default_factory=list)
+    contents: dict[int, Content] = field(default_factory=dict)
     notes: dict[int, bytes] = field(default_factory=dict)
     removed: list[int] = field(default_factory=list)
 
@@ -72,12 +97,24 @@ class Database:
             ) from None
         # Deleted text must not survive, so freed pages are zeroed and there is no WAL.
         self._db.executescript(
-            "PRAGMA secure_delete = ON; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL"
+            "PRAGMA secure_delete = ON; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;"
+            f"PRAGMA temp_store = MEMORY; PRAGMA max_page_count = {MOST_PAGES}"
         )
+        self._file = os.open(path, os.O_RDWR)
+
+    def prepare(self) -> None:
+        """Call before any use but `notes`. An audit does not, since it changes nothing."""
+        with self._using() as db:
+            for table in _OPTIONAL_TABLES:
+                db.execute(f"CREATE TABLE IF NOT EXISTS {table}")
 
     def rows(self) -> list[Row]:
         with self._using() as db:
             return [Row(*row) for row in db.execute("SELECT * FROM nodes ORDER BY id")]
+
+    def marks(self) -> list[Marks]:
+        with self._using() as db:
+            return [Marks(*row) for row in db.execute("SELECT * FROM marks")]
 
     def notes(self) -> dict[int, bytes]:
         with self._using() as db:
@@ -85,8 +122,7 @@ class Database:
 
     def content(self, node: int) -> bytes:
         with self._using() as db:
-            row = db.execute("SELECT data FROM contents WHERE node = ?", (node,)).fetchone()
-        return row[0] if row else b""
+            return _content(db, node)
 
     def apply(self, changes: Changes) -> None:
         notes = [(node, note, digest(note)) for node, note in changes.notes.items() if note]
@@ -95,14 +131,34 @@ class Database:
         with self._using() as db, db:
             db.execute("BEGIN")
             db.executemany("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", changes.rows)
-            db.executemany("REPLACE INTO contents VALUES (?, ?)", changes.contents.items())
+            db.executemany("REPLACE INTO marks VALUES (?, ?, ?, ?)", changes.marks)
+            for node, content in changes.contents.items():
+                _store(db, node, content)
             db.executemany("REPLACE INTO notes VALUES (?, ?, ?)", notes)
             db.executemany("DELETE FROM nodes WHERE id = ?", removed)
-            db.executemany("DELETE FROM contents WHERE node = ?", removed)
+            for table in "marks", "contents", "tails":
+                db.executemany(f"DELETE FROM {table} WHERE node = ?", removed)
             db.executemany("DELETE FROM notes WHERE node = ?", removed + blank)
+
+    def scrub(self) -> None:
+        """Wipe what deleted rows have left in the file, and give back the space that they took."""
+        with self._using() as db:
+            if _pragma(db, "freelist_count") > _SPARE_PAGES:
+                shrinks = _pragma(db, "auto_vacuum")
+                db.executescript("PRAGMA incremental_vacuum" if shrinks else f"{_SHRINKING} VACUUM")
+            if zero_gaps(self._file, _pragma(db, "page_size")):
+                db.execute("PRAGMA shrink_memory")  # or SQLite would write its copies back
+
+    def join_tails(self) -> None:
+        """Leave each file in one piece, as format 1 has it."""
+        with self._using() as db, db:
+            db.execute("BEGIN")
+            for (node,) in db.execute("SELECT DISTINCT node FROM tails").fetchall():
+                _store(db, node, Content(_content(db, node)))
 
     def close(self) -> None:
         self._db.close()
+        os.close(self._file)
 
     @contextmanager
     def _using(self) -> Iterator[sqlite3.Connection]:
@@ -115,8 +171,7 @@ class Database:
 
     def _verify(self, path: Path) -> None:
         db = self._db
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT:
+        if (version := _pragma(db, "user_version")) > FORMAT:
             db.close()
             raise CannotStart(
                 f"{path.parent} was written by a newer kvfs (format {version}): "
@@ -126,15 +181,36 @@ class Database:
         if verdict != "ok":
             raise ValueError(" ".join(verdict.split()))
         # SQLite checks its own structure, but not the bytes that it was given.
-        for data, expected in db.execute(
-            "SELECT data, digest FROM nodes LEFT JOIN contents ON id = node"
-            " UNION ALL SELECT data, digest FROM notes"
+        has_tails = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tails'").fetchone()
+        tailed = {node for (node,) in db.execute("SELECT node FROM tails")} if has_tails else ()
+        for node, data, expected in db.execute(
+            "SELECT id, data, digest FROM nodes LEFT JOIN contents ON id = node"
+            " UNION ALL SELECT NULL, data, digest FROM notes"
         ):
-            if digest(data or b"") != expected:
+            if digest(_content(db, node) if node in tailed else data or b"") != expected:
                 raise ValueError("a file fails its checksum")
         orphans = "SELECT 1 FROM nodes WHERE parent != 0 AND parent NOT IN (SELECT id FROM nodes)"
         if db.execute(orphans).fetchone():
             raise ValueError("a file has lost its directory")
+
+
+def _pragma(db: sqlite3.Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _content(db: sqlite3.Connection, node: int) -> bytes:
+    head = db.execute("SELECT data FROM contents WHERE node = ?", (node,))
+    tails = db.execute("SELECT data FROM tails WHERE node = ? ORDER BY start", (node,))
+    return b"".join(data for (data,) in (*head, *tails))
+
+
+def _store(db: sqlite3.Connection, node: int, content: Content) -> None:
+    data, kept = content
+    db.execute("DELETE FROM tails WHERE node = ? AND start >= ?", (node, kept))
+    if kept:
+        db.execute("INSERT INTO tails VALUES (?, ?, ?)", (node, kept, data[kept:]))
+    else:
+        db.execute("REPLACE INTO contents VALUES (?, ?)", (node, data))
 
 
 def _create(path: Path) -> None:
@@ -142,5 +218,5 @@ def _create(path: Path) -> None:
     draft = path.with_suffix(".new")
     draft.unlink(missing_ok=True)
     with closing(sqlite3.connect(draft)) as db:
-        db.executescript(f"PRAGMA journal_mode = OFF; BEGIN; {_SCHEMA} COMMIT;")
+        db.executescript(f"PRAGMA journal_mode = OFF; {_SHRINKING} BEGIN; {_SCHEMA} COMMIT;")
     draft.rename(path)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from typing import NamedTuple
 
 import trio
@@ -19,6 +20,7 @@ from kvfs.prefixes.services import Services
 
 _TICK_SECONDS = 0.1
 _COMMIT_SECONDS = 1.0  # for changes that no caller waits for, such as times of use
+_SCRUBBING_SHARE = 0.01  # of the time, since it takes longer the larger the database is
 
 
 class Space(NamedTuple):
@@ -47,6 +49,7 @@ class Library:
     async def keep_house(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._commit_forever)
+            nursery.start_soon(self._scrub_forever)
             nursery.start_soon(self._follow_evictions)
             while True:
                 await trio.sleep(_TICK_SECONDS)
@@ -69,12 +72,21 @@ class Library:
         """Call once nothing can reach the library any more."""
         await self.stop_work()
         await self.folders.wind_up()
-        await self.services.tree.commit()
+        await self.services.tree.close()
 
     async def _commit_forever(self) -> None:
         while True:
             await trio.sleep(_COMMIT_SECONDS)
             await self.services.try_commit()
+
+    async def _scrub_forever(self) -> None:
+        seconds = 0.0
+        while True:
+            await trio.sleep(max(_COMMIT_SECONDS, seconds / _SCRUBBING_SHARE))
+            started = trio.current_time()
+            with suppress(OSError):
+                await self.services.tree.scrub()
+            seconds = trio.current_time() - started
 
     async def _follow_evictions(self) -> None:
         async for owner in self.services.store.evicted:
