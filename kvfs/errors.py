@@ -9,6 +9,10 @@ class BadInput(KvfsError):
     """Text, JSON or an option that cannot be used."""
 
 
+class Unfinished(BadInput):
+    """Text or JSON with nothing wrong but that it stops too soon."""
+
+
 class TooLong(KvfsError):
     """A prompt that does not fit the context."""
 

@@ -5,16 +5,19 @@ from typing import Any, TypeVar
 import pydantic_core
 from pydantic import BaseModel, ValidationError
 
-from kvfs.errors import BadInput
+from kvfs.errors import BadInput, Unfinished
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
 def read_text(data: bytes, what: str) -> str:
+    if (nul := data.find(0)) >= 0:  # valid UTF-8, but no text file has it
+        raise BadInput(f"{what} is not UTF-8 text (byte {nul} is NUL): save it as UTF-8")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise BadInput(f"{what} is not UTF-8 (at byte {error.start}): save it as UTF-8") from None
+        kind = Unfinished if error.reason == "unexpected end of data" else BadInput
+        raise kind(f"{what} is not UTF-8 (at byte {error.start}): save it as UTF-8") from None
 
 
 def read_json(text: str, what: str) -> Any:
@@ -22,7 +25,13 @@ def read_json(text: str, what: str) -> Any:
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise BadInput(f"{what} is not valid JSON: {error}") from None
+        kind = Unfinished if str(error).startswith("EOF") else BadInput
+        raise kind(f"{what} is not valid JSON: {error}") from None
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Programs write null for a value that they leave to us."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def check(shape: type[Checked], value: Any, what: str) -> Checked:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from kvfs.inputs import without_nulls
+
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -27,6 +29,11 @@ class Options(BaseModel):
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return without_nulls(fields)
 
     @field_validator("stop", mode="before")
     @classmethod

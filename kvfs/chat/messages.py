@@ -2,10 +2,15 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, field_validator, model_validator
 
 from kvfs.errors import BadInput
-from kvfs.inputs import read_json
+from kvfs.inputs import check, read_json, without_nulls
+
+# Where other APIs keep what a message says. Any other unknown key is taken for a client's own.
+_FOREIGN_CONTENT = ("parts", "text", "images", "audio", "function_call")
+# Keys of a saved request that change no answer.
+_INERT = ("model", "stream")
 
 
 class Function(BaseModel):
@@ -26,6 +31,14 @@ class Message(BaseModel):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_unread(cls, fields: Any) -> Any:
+        for key in _FOREIGN_CONTENT if isinstance(fields, dict) else ():
+            if fields.get(key):
+                raise ValueError(f"kvfs does not read {key}: give the text as content")
+        return fields
 
     @field_validator("content", mode="before")
     @classmethod
@@ -77,6 +90,23 @@ class Conversation(BaseModel):
 
     def then(self, message: Message) -> "Conversation":
         return self.with_messages([*self.messages, message])
+
+
+def read_conversation(text: str, what: str) -> Conversation:
+    """A file of messages. Unlike a request it has no other use, so nothing in it is passed over."""
+    value = read_json(text, what)
+    fields = {"messages": value} if isinstance(value, list) else value
+    conversation = check(Conversation, fields, what)
+    for key in without_nulls(fields):
+        if key not in (*Conversation.model_fields, *_INERT):
+            raise BadInput(
+                f"{what}: {key}: unknown key (text belongs in a message, and settings in "
+                "options.json)"
+            )
+    for number, message in enumerate(conversation.messages):
+        if not (message.tool_calls or "content" in message.model_fields_set):
+            raise BadInput(f"{what}: messages.{number}: give the text as content")
+    return conversation
 
 
 def _parsed(arguments: dict[str, Any] | str) -> Any:

@@ -77,6 +77,8 @@ class Template:
         variables = {**self._tokens, "strftime_now": datetime.fromtimestamp(clock).strftime}
         variables |= escape(conversation.chat_template_kwargs or {}, self._controls)
         if conversation.tools:
+            if not self._takes_tools:
+                raise BadInput("tools: this model's chat template has no place for them")
             variables["tools"] = escape(conversation.tools, self._controls)
         try:
             return [
@@ -115,6 +117,10 @@ class Template:
             if opened and closed and family.parse(body, {function.name: schema}) == function:
                 return family
         return None
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        return any(name.name == "tools" for name in _JINJA.parse(self._source).find_all(nodes.Name))
 
     def _escaped(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         return [escape(message.for_template(), self._controls) for message in messages]

@@ -7,6 +7,7 @@ from kvfs import errors
 
 _ERRNOS: dict[type[Exception], int] = {
     errors.BadInput: errno.EINVAL,
+    errors.Unfinished: errno.EINVAL,
     errors.TooLong: errno.EMSGSIZE,
     errors.TooLarge: errno.EFBIG,
     errors.OverQuota: errno.EDQUOT,

@@ -10,6 +10,7 @@ from kvfs import errors
 
 _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.BadInput: (400, "invalid_request"),
+    errors.Unfinished: (400, "invalid_request"),
     errors.TooLong: (400, "context_length_exceeded"),
     errors.TooLarge: (413, "request_too_large"),
     errors.Overloaded: (429, "queue_full"),

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from kvfs.chat.messages import Conversation
 from kvfs.errors import BadInput
-from kvfs.inputs import check
+from kvfs.inputs import check, without_nulls
 from kvfs.options import Options
 from kvfs.prefixes.prompts import ToolUse
 
@@ -52,7 +52,7 @@ class Request(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if value is not None}
+        return without_nulls(fields)
 
     @model_validator(mode="after")
     def _supported(self) -> Self:

@@ -48,7 +48,8 @@ def text_exchange(text: str | None, vocabulary: Vocabulary, job: Job, replied: b
         source += job.generation.reply.message().content
         generated = [token for token in job.generation.tokens if not vocabulary.ends_turn(token)]
         tokens = np.concatenate([tokens, as_tokens(generated)])
-    asked, ids = len(f"text\n{prompt}".encode()), tokens.tobytes() if text is None else None
+    readable = text is not None and "\0" not in source  # a file's text may hold no NUL
+    asked, ids = len(f"text\n{prompt}".encode()), None if readable else tokens.tobytes()
     transcript = f"text\n{source}".encode()
     ends = range(len(transcript) + 1)
     return Exchange(PROMPT, source.encode(), prompt, transcript, asked, ends, ids)

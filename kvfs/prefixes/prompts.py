@@ -7,13 +7,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from kvfs.chat.escaping import restore
-from kvfs.chat.messages import Conversation, Message
+from kvfs.chat.messages import Conversation, Message, read_conversation
 from kvfs.chat.reasoning import style_of
 from kvfs.chat.reply import Reply, Tools
 from kvfs.chat.template import Template
 from kvfs.errors import BadInput, TooLong
 from kvfs.files.database import digest
-from kvfs.inputs import check, read_json, read_text
+from kvfs.inputs import read_text
 from kvfs.options import Options
 from kvfs.prefixes.names import MESSAGES, PROMPT, SYSTEM
 from kvfs.runner.checkpoints import MARGIN
@@ -83,8 +83,8 @@ class Prompts:
 
     def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Job:
         clock = self._clock(conversation)
-        (prompt,) = self._render(conversation, clock)
         tools = self._tools(conversation, use)
+        (prompt,) = self._render(conversation, clock)
         forced = tools.family.opens + tools.family.force(use.name) if tools and use.required else ""
         job = self._answering(prompt, options, Reply(self._style, tools), chat=True, forced=forced)
         job.marks = self._marks(conversation, clock, job.chain.tokens)
@@ -165,9 +165,8 @@ class Prompts:
         return opening, self.clocks.setdefault(opening, time.time())
 
     def _tools(self, conversation: Conversation, use: ToolUse) -> Tools | None:
-        if not conversation.tools:
+        if not (conversation.tools and self.template):
             return None
-        assert self.template is not None
         if self.template.family is None:
             raise BadInput(
                 "tools: kvfs cannot parse the tool calls of this model's chat template; "
@@ -183,8 +182,7 @@ class Prompts:
 def _conversation(name: str, text: str) -> Conversation:
     if name == SYSTEM:
         return Conversation(messages=[Message(role="system", content=text)])
-    value = read_json(text, MESSAGES)
-    return check(Conversation, {"messages": value} if isinstance(value, list) else value, MESSAGES)
+    return read_conversation(text, MESSAGES)
 
 
 def _next_turns(conversation: Conversation) -> list[list[Message]]:

@@ -6,16 +6,29 @@ import pytest
 from harness import chatml, disk_bytes, turn, wait_until
 from tests.support import fails_with, text
 
+HELLO = [turn("user", "Hello")]
 BAD_SOURCES = [
     ("prompt", text(3000).encode(), errno.EMSGSIZE, "3000 tokens and the context holds 2048"),
     ("prompt", text(2000).encode(), errno.EDQUOT, "the state needs 2.0M"),
     ("prompt", b"caf\xe9", errno.EINVAL, "not UTF-8 (at byte 3)"),
     ("system", "hello".encode("utf-16"), errno.EINVAL, "not UTF-8"),
+    ("system", "hello".encode("utf-16-le"), errno.EINVAL, "not UTF-8 text (byte 1 is NUL)"),
     ("messages.json", b'[{"role": "user",]', errno.EINVAL, "not valid JSON"),
     ("messages.json", b"[" * 5000, errno.EINVAL, "recursion limit"),
     ("messages.json", b'["\\ud800"]', errno.EINVAL, "not valid JSON"),
     ("messages.json", b'[{"role": "wizard"}]', errno.EINVAL, "messages.0.role"),
     ("messages.json", b"[]", errno.EINVAL, "at least one message"),
+    *(
+        ("messages.json", json.dumps(value).encode(), errno.EINVAL, cause)
+        for value, cause in [
+            ({"messages": HELLO, "system": "Be brief"}, "system: unknown key"),
+            ({"messages": HELLO, "max_tokens": 3}, "max_tokens: unknown key"),
+            ({"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "no place for them"),
+            ([{"role": "user", "parts": [{"text": "Hi"}]}], "does not read parts"),
+            ([{"role": "user", "text": "Hi"}], "does not read text"),
+            ([{"role": "user", "body": "Hi"}], "messages.0: give the text as content"),
+        ]
+    ),
 ]
 
 
@@ -75,6 +88,14 @@ def test_bad_options_are_named_and_fail_asks(mount):
         assert cause in m.status("a")
     m.assert_answers("a", "text")
     assert m.status("a") == "ready"
+
+
+def test_null_is_absent_and_a_saved_request_is_a_source(mount):
+    m = mount()
+    saved = {"model": "any", "stream": True, "seed": None, "messages": [HELLO[0] | {"id": 7}]}
+    m.write("a", json.dumps(saved), "messages.json")
+    answer = m.ask("a", "Hi", max_tokens=32, temperature=None, stop=None)
+    assert m.cold.agrees(chatml([*HELLO, turn("user", "Hi")]), answer)
 
 
 def test_quotas_are_read_as_people_write_them_and_the_shell_sees_a_bad_one(mount):
