@@ -1,29 +1,41 @@
-"""What /proc says about the processes that use the mount. FUSE names them by thread id."""
+"""What /proc says about the processes that use the mount."""
 
+import os
+import re
 import signal
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 _STOPPING = sum(
     1 << (number - 1)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 )
+_FIELD = re.compile(r"\n(Name|State|Tgid|Threads|SigPnd|ShdPnd|SigBlk):\t(.*)")
 
 
-class Caller(NamedTuple):
+class Process(NamedTuple):
+    """Every process outside the daemon's pid namespace has pid 0 and no name."""
+
     pid: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who makes a call, as FUSE says it."""
+
+    thread: int
     uid: int
     gid: int
 
-
-def _status(pid: int) -> dict[str, str]:
-    """Empty for a process that is gone, or that is in another namespace."""
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-    except OSError:
-        return {}
-    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    @cached_property
+    def process(self) -> Process:
+        """Ask during the call, since the thread may end after it."""
+        status = _status(self.thread)
+        return Process(int(status.get("Tgid", self.thread)), status.get("Name", ""))
 
 
 def has_ended(pid: int) -> bool:
@@ -32,28 +44,44 @@ def has_ended(pid: int) -> bool:
     return pid != 0 and (not status or (status["State"][0] in "ZX" and int(status["Threads"]) < 2))
 
 
-def is_fork_of(pid: int, parent: int) -> bool:
-    """Whether a process is a child that still runs its parent's program, as rsync's is."""
-    child = _status(pid)
-    return child.get("PPid") == str(parent) and child["Name"] == _status(parent).get("Name")
-
-
 def is_being_stopped(pid: int) -> bool:
-    """Whether a signal that ends or interrupts a program is waiting to be delivered."""
-    status = _status(pid)
-    if status.get("State", "Z").startswith(("Z", "X")):
-        return False
-    pending = int(status["SigPnd"], 16) | int(status["ShdPnd"], 16)
-    return bool(pending & ~int(status["SigBlk"], 16) & _STOPPING)
+    """Whether a signal that ends or interrupts a program is waiting for one of its threads."""
+    for status in map(_status, _numbers(f"/proc/{pid}/task")):
+        if status.get("State", "Z")[0] not in "ZX":
+            pending = int(status["SigPnd"], 16) | int(status["ShdPnd"], 16)
+            if pending & ~int(status["SigBlk"], 16) & _STOPPING:
+                return True
+    return False
 
 
-def descendants(pid: int) -> list[int]:
-    found, pending = [], [pid]
-    while pending:
-        parent = pending.pop()
+def has_open(pid: int, path: str) -> bool:
+    """Whether a process has a descriptor of a file whose path ends so."""
+    for fd in _numbers(f"/proc/{pid}/fd"):
         with suppress(OSError):
-            listed = Path(f"/proc/{parent}/task/{parent}/children").read_text()
-            children = [int(child) for child in listed.split()]
-            found += children
-            pending += children
-    return found
+            if os.readlink(f"/proc/{pid}/fd/{fd}").endswith(f"/{path}"):
+                return True
+    return False
+
+
+def descendants(pid: int) -> Iterator[int]:
+    for thread in _numbers(f"/proc/{pid}/task"):
+        for child in map(int, _read(f"/proc/{pid}/task/{thread}/children").split()):
+            yield child
+            yield from descendants(child)
+
+
+def _status(thread: int) -> dict[str, str]:
+    """Empty for one that is gone, or that is in another namespace."""
+    return dict(_FIELD.findall("\n" + _read(f"/proc/{thread}/status")))
+
+
+def _read(path: str) -> str:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.readall().decode(errors="replace")
+    return ""
+
+
+def _numbers(directory: str) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(directory)]
+    return []

@@ -199,6 +199,9 @@ class Mount:
     def status(self, prefix):
         return (self / prefix / "status").read_text().rstrip("\n")
 
+    def state(self, prefix):
+        return self.status(prefix).partition("\n")[0]
+
     def meta(self, prefix):
         return json.loads((self / prefix / "meta.json").read_bytes())
 
@@ -224,7 +227,8 @@ class Mount:
             if "meta.json" in files:
                 with suppress(FileNotFoundError):
                     Path(directory, "meta.json").read_bytes()
-        wait_until(lambda: not (self.stat("running_jobs") or self.stat("waiting_jobs")))
+        work = "pending_asks", "running_jobs", "waiting_jobs"
+        wait_until(lambda: not any(map(self.stats().get, work)))
 
     def memory(self, field="VmHWM"):
         return process_memory(self.daemon.pid, field)

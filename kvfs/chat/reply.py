@@ -65,6 +65,10 @@ class Reply:
         )
 
     @property
+    def is_reasoning(self) -> bool:
+        return self._state == self._reasoning
+
+    @property
     def calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 

@@ -23,6 +23,7 @@ class Sampler:
         bias = options.logit_bias | dict.fromkeys(vocabulary.suppressed, -np.inf)
         self._biased, self._bias = list(bias), np.array(list(bias.values()), np.float32)
         self._constraint = constraint_for(vocabulary, options)
+        self._end = vocabulary.eos
         plain = options.temperature == 0 and not _penalizes(options)
         self._chain = None if plain else _chain(vocabulary, options)
 
@@ -41,6 +42,10 @@ class Sampler:
         if self._chain:
             self._chain.accept(token)
         return token
+
+    def may_end(self) -> bool:
+        """Whether the tokens so far are whole by the grammar or schema."""
+        return self._constraint is None or self._end < 0 or self._constraint.allows(self._end)
 
     def _choose(self, logits: Logits) -> int:
         if self._chain is None:

@@ -25,7 +25,8 @@ class Vocabulary:
         self._bos: int = llama.llama_vocab_bos(handle)
         self._adds_bos = bool(llama.llama_vocab_get_add_bos(handle)) and self._bos >= 0
         self.bos_text = self._spelling(self._bos)
-        self.eos_text = self._spelling(llama.llama_vocab_eos(handle))
+        self.eos: int = llama.llama_vocab_eos(handle)
+        self.eos_text = self._spelling(self.eos)
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         self._controls = {
             token: attributes

@@ -73,7 +73,7 @@ class Changes:
     removed: list[int] = field(default_factory=list)
 
 
-def digest(data: bytes | memoryview) -> bytes:
+def digest(data: bytes | bytearray | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(data)
 
 

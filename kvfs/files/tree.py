@@ -60,6 +60,14 @@ class Node:
             node = node.parent
         return "/".join(reversed(names))
 
+    @property
+    def readers(self) -> int:
+        """Its group's and others' read bits, less those that a directory above it shuts out."""
+        bits, node = self.access.mode & 0o044, self.parent
+        while node is not None:
+            bits, node = bits & node.access.mode << 2, node.parent
+        return bits
+
     def walk(self) -> Iterator["Node"]:
         pending = [self]
         while pending:

@@ -42,7 +42,7 @@ class Inodes:
 
 
 def for_kernel(inode: int, attributes: Attributes) -> pyfuse3.EntryAttributes:
-    access, size, mtime_ns, links, keep_name, keep_values = attributes
+    access, size, mtime_ns, ctime_ns, links, keep_name, keep_values = attributes
     reply = pyfuse3.EntryAttributes()
     reply.st_ino = inode
     reply.st_mode, reply.st_uid, reply.st_gid = access
@@ -50,7 +50,8 @@ def for_kernel(inode: int, attributes: Attributes) -> pyfuse3.EntryAttributes:
     reply.st_size = size
     reply.st_blocks = -(-size // _BLOCK)
     reply.st_blksize = _BEST_IO_BYTES
-    reply.st_atime_ns = reply.st_mtime_ns = reply.st_ctime_ns = mtime_ns
+    reply.st_atime_ns = reply.st_mtime_ns = mtime_ns
+    reply.st_ctime_ns = ctime_ns
     reply.entry_timeout = keep_name * _CACHE_SECONDS
     reply.attr_timeout = keep_values * _CACHE_SECONDS
     return reply

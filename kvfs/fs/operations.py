@@ -36,6 +36,7 @@ class _Listing(NamedTuple):
     directory: Directory
     names: Sequence[str]
     caller: Caller
+    begun: bool = False
 
 
 def _handler(
@@ -91,8 +92,9 @@ class Operations(pyfuse3.Operations):
         self, parent_inode: InodeT, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         directory = self.inodes.directory(parent_inode)
-        entry, handle = await directory.create(os.fsdecode(name), mode, flags, _caller(ctx))
-        return self._opened(handle, ctx), await self._introduce(entry)
+        caller = _caller(ctx)
+        entry, handle = await directory.create(os.fsdecode(name), mode, flags, caller)
+        return self._opened(handle, caller), await self._introduce(entry)
 
     @_handler
     async def mkdir(
@@ -142,7 +144,11 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        return for_kernel(inode, await self.inodes[inode].attributes())
+        entry, caller = self.inodes[inode], _caller(ctx)
+        if entry.grows:
+            with self.interrupts.watching(caller.process.pid):
+                await entry.until_sized(caller)
+        return for_kernel(inode, await entry.attributes())
 
     @_handler
     async def setattr(
@@ -191,8 +197,9 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> FileInfo:
-        with self.interrupts.watching(ctx.pid):
-            return self._opened(await self.inodes[inode].open(flags, _caller(ctx)), ctx)
+        caller = _caller(ctx)
+        with self.interrupts.watching(caller.process.pid):
+            return self._opened(await self.inodes[inode].open(flags, caller), caller)
 
     @_handler
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
@@ -224,14 +231,15 @@ class Operations(pyfuse3.Operations):
     @_handler
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         directory, number = self.inodes.directory(inode), FileHandleT(next(self._numbers))
-        with self.interrupts.watching(ctx.pid):
-            names = await directory.listing(_caller(ctx))
-        self._listings[number] = _Listing(directory, names, _caller(ctx))
+        self._listings[number] = await self._list(directory, _caller(ctx))
         return number
 
     @_handler
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        directory, names, caller = self._listings[fh]
+        listing = self._listings[fh]
+        if listing.begun and start_id == 0:  # rewinddir
+            listing = await self._list(listing.directory, listing.caller)
+        directory, names, caller, _ = self._listings[fh] = listing._replace(begun=True)
         for position in range(start_id, len(names)):
             if entry := directory.lookup(names[position], caller):
                 reply = for_kernel(entry.inode, await entry.attributes())
@@ -242,21 +250,25 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def fsyncdir(self, fh: FileHandleT, datasync: bool) -> None:
-        await self._library.services.tree.commit()
+        await self._listings[fh].directory.sync()
 
     @_handler
     async def releasedir(self, fh: FileHandleT) -> None:
-        directory, _, caller = self._listings.pop(fh)
-        directory.end_listing(caller)
+        listing = self._listings.pop(fh)
+        listing.directory.end_listing(listing.caller)
+
+    async def _list(self, directory: Directory, caller: Caller) -> _Listing:
+        with self.interrupts.watching(caller.process.pid):
+            return _Listing(directory, await directory.listing(caller), caller)
 
     async def _introduce(self, entry: Entry) -> EntryAttributes:
         reply = for_kernel(entry.inode, await entry.attributes())
         self.inodes.remember(entry)
         return reply
 
-    def _opened(self, handle: Handle, ctx: RequestContext) -> FileInfo:
+    def _opened(self, handle: Handle, caller: Caller) -> FileInfo:
         number = FileHandleT(next(self._numbers))
-        self._open[number] = _Open(handle, ctx.pid)
+        self._open[number] = _Open(handle, caller.process.pid)
         return FileInfo(
             fh=number, direct_io=handle.direct, keep_cache=False, nonseekable=handle.stream
         )

@@ -21,7 +21,14 @@ from kvfs.sizes import format_size
 
 Body = TypeVar("Body", bound=Request)
 
-_GAUGES = {"quota_bytes", "used_bytes", "running_jobs", "waiting_jobs", "remote_pending_uploads"}
+_GAUGES = {
+    "quota_bytes",
+    "used_bytes",
+    "pending_asks",
+    "running_jobs",
+    "waiting_jobs",
+    "remote_pending_uploads",
+}
 
 
 def make_app(library: Library) -> Starlette:

@@ -1,12 +1,15 @@
 """An answer in the making, as asks and HTTP requests both see it."""
 
+import itertools
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 import trio
 
 from kvfs.bell import Bell
 from kvfs.chat.reply import Part, Reply
 from kvfs.errors import Stopped
+from kvfs.files.tree import Access, Node
 from kvfs.runner.job import Job, Report
 
 
@@ -42,7 +45,7 @@ class Answer:
         await self._changed.until(lambda: self.done or (self.job and self.reply.parts[count:]))
         if self.error:
             raise self.error
-        return self.reply.parts[count:]
+        return self.reply.parts[count:] if self.job else []
 
     async def wait(self) -> None:
         await self._changed.until(lambda: self.done)
@@ -66,3 +69,27 @@ class Answer:
 
     def cancel(self) -> None:
         self.end(Stopped("it was interrupted"))
+
+
+@dataclass(eq=False)
+class Ask:
+    """An ask from the time that it is written until its answer is a file."""
+
+    file: Node
+    answer_name: str
+    access: Access  # of the answer
+    put: bool  # whether the file was put in place whole, so that it may be an old one
+    copied: bool
+    question: bytes | None = None  # once its writers have closed it
+    written: float = 0.0
+    waiting_for: str | None = None
+    # Set when it has started or ended. Until then an earlier answer may still be in place.
+    judged: trio.Event = field(default_factory=trio.Event)
+    sources: tuple[object, ...] = ()  # the values of its folder's text that it can be answered from
+
+    answer: Answer = field(default_factory=Answer)
+    text: bytearray = field(default_factory=bytearray)
+    parts_read: int = 0
+    whole: bytes | None = None
+    readers: int = 0
+    serial: int = field(default_factory=itertools.count().__next__)

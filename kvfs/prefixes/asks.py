@@ -1,123 +1,288 @@
-"""Asks: from opening the file to the finished answer."""
+"""When an ask is answered, and what becomes of the answer that was there before.
 
-import errno
+An ask waits until its text, its source and its options are whole and no copy is going on. It is
+then judged: the answer in its place stands if there is evidence that it belongs to this ask, and
+otherwise the ask runs. What is owed to an ask is a remark on its file, so it outlasts the daemon.
+"""
+
 import stat
 from contextlib import suppress
 
 import trio
 
 from kvfs.errors import UNEXPECTED, Busy, Failed, KvfsError, Overloaded, describe
-from kvfs.files.tree import Access, Node
-from kvfs.inputs import check, read_json, read_text
-from kvfs.options import Options
-from kvfs.prefixes.drafts import Drafts
-from kvfs.prefixes.folder import Ask, Folder
-from kvfs.prefixes.names import MAX_PENDING_ASKS, OPTIONS, answer_name
-from kvfs.prefixes.prefix import Prefix
+from kvfs.files.database import digest
+from kvfs.files.tree import Node
+from kvfs.prefixes.answering import generate
+from kvfs.prefixes.answers import Ask
+from kvfs.prefixes.evidence import UNRECORDED, Receipt, seal
+from kvfs.prefixes.folder import Folder
+from kvfs.prefixes.names import MAX_PENDING_ASKS, answer_name, ask_name
+from kvfs.prefixes.options_file import options_file, read_options
+from kvfs.prefixes.pairs import receipt_of
 from kvfs.prefixes.services import Services
-from kvfs.runner.job import Report
 
-
-def read_options(data: bytes) -> Options:
-    text = read_text(data, OPTIONS)
-    return check(Options, read_json(text, OPTIONS), OPTIONS) if text.strip() else Options()
+PATIENCE_SECONDS = 30  # for a source or options whose writer has gone silent
+UNANSWERED = "kvfs stopped before it was answered: write it again"
+NO_SOURCE = "waiting for a source"
+_TOO_MANY = f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
 
 
 class Asks:
-    def __init__(self, services: Services, drafts: Drafts) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._drafts = drafts
+        self._tree, self._files = services.tree, services.files
         self._pending: set[Ask] = set()
+        self._copied: set[Ask] = set()  # these count against the limit only once they run
+        self._held_up: dict[Ask, Folder] = {}
 
-    def admit(self, folder: Folder, name: str) -> str | None:
-        """The answer that writing this name would start, if any. Raises if it cannot start."""
-        answer = answer_name(name)
-        if answer is None or folder.live_prefix is None:
-            return None
-        if answer in folder.asks:
-            raise Busy(f"{name} is still being answered")
-        if len(self._pending) >= MAX_PENDING_ASKS:
-            folder.report(
-                name, f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
-            )
-            raise Overloaded(folder.problems[name])
-        if (old := folder.directory.children.get(answer)) and old.is_directory:
-            raise OSError(errno.EISDIR, f"{answer} is a directory")
-        return answer
+    @property
+    def count(self) -> int:
+        return len(self._pending | self._copied)
 
-    def open(self, folder: Folder, name: str, access: Access) -> Ask | None:
-        """Replace an ask's answer with a pending one. Every ask that is opened must be started."""
-        if (answer := self.admit(folder, name)) is None:
-            return None
-        if folder.source:  # the ask must see what a reader of the source would
-            self._drafts.save(folder.source)
-            folder.refresh()
-        if old := folder.directory.children.get(answer):
-            self._services.tree.remove(old)
-            self._services.announce(folder.directory, answer)
-        folder.report(name, None)
-        mode = stat.S_IFREG | access.mode & 0o666 | 0o600
-        folder.asks[answer] = ask = Ask(name, access._replace(mode=mode))
-        self._pending.add(ask)
-        return ask
-
-    def start(self, folder: Folder, ask: Ask, file: Node) -> None:
-        self._services.spawn(self._run, folder, ask, self._drafts.content(file))
-
-    async def _run(self, folder: Folder, ask: Ask, question: bytes) -> None:
-        try:
-            if not ask.answer.done:
-                await self._answer(folder, ask, question)
-        except (KvfsError, OSError) as error:
-            folder.fail(ask, Failed(describe(error)))
-        finally:
-            self._pending.remove(ask)
-            folder.fail(ask, Failed(UNEXPECTED))
-
-    async def _answer(self, folder: Folder, ask: Ask, question: bytes) -> None:
-        services, prefix = self._services, folder.live_prefix
-        assert prefix is not None
-        file = folder.directory.children.get(OPTIONS)
-        options = read_options(self._drafts.content(file) if file else b"")
-        name, source = prefix.source.name, services.tree.read(prefix.source)
-        job = await trio.to_thread.run_sync(services.prompts.ask, name, source, question, options)
-        await folder.end_copy()
-        refill = await self._refill(prefix, ask)
-        if ask.answer.done:
+    def admit(self, folder: Folder, name: str, pid: int) -> None:
+        """Raises if this name is an ask that cannot be made now."""
+        if (answer := answer_name(name)) is None:
             return
-        prefix.record.claim.hold.touch()
-        ask.answer.attach(job)
-        await services.runner.run(job)
-        job.report.after(refill)
-        if job.met_damage:
-            await self._refill(prefix, ask)
-        if not ask.answer.done:
-            services.runner.counts.reused_tokens += job.report.reused_tokens
-            prefix.note(job.report)
-            await self._publish(folder, ask)
+        earlier = folder.asks.get(answer)
+        if earlier and (not earlier.copied or self._files[earlier.file].writers):
+            raise Busy(f"{name} is still being answered")
+        if len(self._pending) >= MAX_PENDING_ASKS and not folder.copy.includes(pid):
+            folder.report(name, _TOO_MANY)
+            raise Overloaded(_TOO_MANY)
 
-    async def _refill(self, prefix: Prefix, ask: Ask) -> Report:
-        """Store what the prefix lacks, as far as there is room. A failed prefill must now pass."""
-        report = Report()
-
-        async def fill() -> None:
-            nonlocal report
-            await prefix.measure()
-            if not prefix.ready:
-                with suppress(OSError):  # a faulty disk leaves the answer uncached
-                    report = await prefix.fill(
-                        strict=prefix.record.error is not None, counted=False
-                    )
-
-        await ask.answer.unless_ended(fill)
-        return report
-
-    async def _publish(self, folder: Folder, ask: Ask) -> None:
-        tree, name = self._services.tree, answer_name(ask.name)
+    def submit(self, folder: Folder, file: Node, *, put: bool) -> None:
+        """A file has become an ask. If it is still open, call `follow` at its close."""
+        name = answer_name(file.name)
         assert name is not None
-        del folder.asks[name]
-        file = tree.create(folder.directory, name, ask.access)
-        tree.write(file, ask.answer.reply.message().content.encode())
-        self._services.announce(folder.directory, name)
+        if earlier := folder.asks.get(name):
+            self._end(folder, earlier, Failed("another ask took its place"), judged=False)
+        folder.report(file.name, None)
+        arrival = folder.pairs.brought.get(file.name)
+        access = file.access._replace(mode=stat.S_IFREG | file.access.mode & 0o666 | 0o600)
+        ask = Ask(file, name, access, put, bool(arrival and folder.copy.includes(arrival.pid)))
+        folder.asks[name] = ask
+        (self._copied if ask.copied else self._pending).add(ask)
+        self._tree.set_remark(file, UNANSWERED)
+        if self._is_plainly_stale(folder, ask):
+            self._clear_answer(folder, ask)
+        self._advance(folder, ask)
+
+    def follow(self, folder: Folder, name: str) -> None:
+        """One name has changed."""
+        if folder.sourceless_asks.get(name) is not folder.directory.children.get(name):
+            folder.sourceless_asks.pop(name, None)
+        if ask := folder.asks.get(answer_name(name) or name):
+            self._advance(folder, ask)
+
+    def follow_all(self, folder: Folder) -> None:
+        """Something has changed that any ask may be waiting for."""
+        for ask in list(folder.asks.values()):
+            self._advance(folder, ask)
+        source = self._files[folder.source]
+        if folder.source and (source.rewriters or not source.writers):
+            waiting, folder.sourceless_asks = folder.sourceless_asks, {}
+            for file in waiting.values():
+                self.submit(folder, file, put=True)
+
+    def displace(self, folder: Folder, answer: str) -> None:
+        """Somebody is making a file of an answer's name. In a copy, that may be the answer."""
+        ask = folder.asks.get(answer)
+        if ask and (ask.judged.is_set() or not folder.copy.going):
+            self._end(folder, ask, Failed("its answer was replaced"))
+        file = folder.directory.children.get(ask_name(answer))
+        if file and answer not in folder.asks and file.name not in folder.sourceless_asks:
+            self._tree.set_remark(file, None)
+
+    def fail(self, folder: Folder, ask: Ask, cause: str) -> None:
+        """The answer goes, and its readers get an error."""
+        if not ask.answer.done:
+            if not ask.judged.is_set():
+                self._clear_answer(folder, ask)
+            self._tree.set_remark(ask.file, cause)
+            self._end(folder, ask, Failed(cause))
+
+    def recover(self, folder: Folder, file: Node) -> None:
+        """Call at mount for each file with a remark. No ask starts or keeps a stale answer."""
+        name = answer_name(file.name)
+        if name is None or file.remark not in (UNANSWERED, NO_SOURCE):
+            return
+        if folder.source is None:
+            self._wait_for_source(folder, file)
+            return
+        ask = Ask(file, name, file.access, put=True, copied=False, question=self._tree.read(file))
+        with suppress(KvfsError):
+            if self._answer_stands(folder, ask):
+                self._tree.set_remark(file, None)
+                return
+        self._clear_answer(folder, ask)
+        self._tree.set_remark(file, UNANSWERED)
+
+    def tick(self) -> None:
+        for ask, folder in list(self._held_up.items()):
+            self._advance(folder, ask)
+
+    def _advance(self, folder: Folder, ask: Ask) -> None:
+        if ask.judged.is_set():
+            if folder.text not in ask.sources:
+                self.fail(folder, ask, "the source changed before the answer was complete")
+            return
+        if folder.source is None:
+            self._end(folder, ask, Failed("there is no source"), judged=False)
+            if folder.directory.children.get(ask_name(ask.answer_name)) is ask.file:
+                self._wait_for_source(folder, ask.file)
+            return
+        if ask.question is None:
+            if self._files[ask.file].writers:
+                return
+            ask.question, ask.written = self._files.content(ask.file), trio.current_time()
+        try:
+            self._judge(folder, ask)
+        except (KvfsError, OSError) as error:
+            self.fail(folder, ask, describe(error))
+
+    def _judge(self, folder: Folder, ask: Ask) -> None:
+        old = folder.directory.children.get(ask.answer_name)
+        if (
+            old
+            and not self._files[old].writers
+            and folder.pairs.are_listed_together(old, _seal(ask))
+        ):
+            return self._keep(folder, ask, old)
+        self._held_up.pop(ask, None)
+        ask.waiting_for = (
+            "the copy to end" if folder.copy.going else self._writer_in_the_way(folder, ask)
+        )
+        if ask.waiting_for:
+            return None
+        if old and self._answer_stands(folder, ask):
+            return self._keep(folder, ask, old)
+        return self._start(folder, ask)
+
+    def _writer_in_the_way(self, folder: Folder, ask: Ask) -> str | None:
+        answer = folder.directory.children.get(ask.answer_name) if ask.copied else None
+        for node in folder.source, options_file(self._tree, folder.directory), answer:
+            if node and self._files[node].rewriters:
+                silence = trio.current_time() - max(self._files[node].last_write, ask.written)
+                if silence >= PATIENCE_SECONDS:
+                    raise Failed(
+                        f"{node.name} is half written, and its writer has been silent for "
+                        f"{PATIENCE_SECONDS} s: close it, and ask again"
+                    )
+                self._held_up[ask] = folder
+                return f"{node.name} to be closed by its writer"
+        return None
+
+    def _answer_stands(self, folder: Folder, ask: Ask) -> bool:
+        if (old := folder.directory.children.get(ask.answer_name)) is None:
+            return False
+        receipt = Receipt(seal(old.digest), _seal(ask), self._context(folder))
+        if folder.pairs.came_together(old, folder.copy):
+            self._tree.set_receipt(old, str(receipt).encode())
+            return True
+        return ask.put and receipt_of(old) == receipt
+
+    def _is_plainly_stale(self, folder: Folder, ask: Ask) -> bool:
+        """Whether the answer in place can go before the ask is whole.
+
+        Where there is no source, a user's `ask` and `answer` may be just files.
+        """
+        old = folder.directory.children.get(ask.answer_name)
+        if old is None or folder.copy.going or old.name in folder.pairs.brought:
+            return False
+        if (receipt := receipt_of(old)) is None:
+            return not ask.put and folder.source is not None
+        whole = not self._files[ask.file].writers
+        return not ask.put or (whole and receipt.ask not in ("", seal(ask.file.digest)))
+
+    def _clear_answer(self, folder: Folder, ask: Ask) -> None:
+        """Only what kvfs generated is replaced, and by a mere move only if it knows for what."""
+        old = folder.directory.children.get(ask.answer_name)
+        if old is None or old.is_directory:
+            return
+        receipt = receipt_of(old)
+        replaceable = receipt and not (ask.put and receipt.context == UNRECORDED)
+        if replaceable and not self._files[old].writers:
+            self._tree.remove(old)
+            self._services.announce(folder.directory, old.name)
+        else:
+            folder.displaced.set_aside(old, old.name)
+
+    def _context(self, folder: Folder) -> str:
+        source, options = folder.source, options_file(self._tree, folder.directory)
+        assert source is not None
+        digests = (self._files.digest(node) for node in (source, options) if node)
+        return seal(source.name.encode(), *digests)
+
+    def _wait_for_source(self, folder: Folder, file: Node) -> None:
+        self._tree.set_remark(file, NO_SOURCE)
+        folder.sourceless_asks[file.name] = file
+
+    def _keep(self, folder: Folder, ask: Ask, answer: Node) -> None:
+        self._tree.set_remark(ask.file, None)
+        ask.whole = self._tree.read(answer)
+        self._end(folder, ask)
+
+    def _start(self, folder: Folder, ask: Ask) -> None:
+        source, file = folder.source, options_file(self._tree, folder.directory)
+        assert source is not None
+        self._clear_answer(folder, ask)
+        if ask.answer_name in folder.directory.children:
+            raise Failed(f"{ask.answer_name} is a directory")
+        if self._services.stopping:
+            raise Failed(UNANSWERED)
+        if ask not in self._pending and len(self._pending) >= MAX_PENDING_ASKS:
+            raise Overloaded(_TOO_MANY)
+        options = read_options(self._files.content(file) if file else b"")
+        # As a reader would get it, with what an open handle has appended.
+        text, context = self._files.content(source), self._context(folder)
+        ask.sources = folder.text, (source.name, (len(text), self._files.digest(source)))
+        ask.judged.set()
+        self._pending.add(ask)
+        folder.pairs.forget(ask.answer_name)
+
+        async def run() -> None:
+            try:
+                if prefix := folder.live_prefix:
+                    remark = await generate(self._services, prefix, ask, text, options)
+                    if not ask.answer.done:
+                        await self._publish(folder, ask, context, remark)
+            except (KvfsError, OSError) as error:
+                self.fail(folder, ask, describe(error))
+            finally:
+                self.fail(folder, ask, UNEXPECTED)
+
+        self._services.spawn(run)
+
+    async def _publish(self, folder: Folder, ask: Ask, context: str, remark: str | None) -> None:
+        tree, ask.whole = self._tree, ask.answer.reply.message().content.encode()
+        self._withdraw(folder, ask)
+        file = tree.create(folder.directory, ask.answer_name, ask.access)
+        tree.write(file, ask.whole)
+        tree.set_receipt(file, str(Receipt(seal(file.digest), _seal(ask), context)).encode())
+        tree.set_remark(file, remark)
+        tree.set_remark(ask.file, None)
+        self._services.announce(folder.directory, file.name)
         await self._services.try_commit()
         ask.answer.end()
+
+    def _end(
+        self, folder: Folder, ask: Ask, error: Exception | None = None, *, judged: bool = True
+    ) -> None:
+        self._withdraw(folder, ask)
+        if judged and not ask.judged.is_set():
+            folder.pairs.forget(ask.answer_name)
+        ask.judged.set()
+        ask.answer.end(error)
+
+    def _withdraw(self, folder: Folder, ask: Ask) -> None:
+        if folder.asks.get(ask.answer_name) is ask:
+            del folder.asks[ask.answer_name]
+        self._pending.discard(ask)
+        self._copied.discard(ask)
+        self._held_up.pop(ask, None)
+
+
+def _seal(ask: Ask) -> str:
+    assert ask.question is not None
+    return seal(digest(ask.question))

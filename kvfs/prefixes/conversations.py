@@ -145,7 +145,7 @@ class Conversations:
         source = tree.create(directory, exchange.name, access)
         tree.write(source, exchange.source)
         self._services.announce(directory, source.name)
-        prefix = self._folders.changed(directory).prefix
+        prefix = self._folders.changed(directory, source.name).prefix
         assert prefix is not None
         self._threads.record(prefix, thread)
         prefix.record.ids = exchange.ids
@@ -163,13 +163,12 @@ class Conversations:
             prefix.record.claim.inherit(job.claim)
             tidy = Prefill(False, unattended=True, patient=True, marks=[job.final], counted=False)
             await prefix.start(tidy).done.wait()
-        if not prefix.blobs():
-            self.evicted(prefix)
+        self.evicted(prefix)
 
     def _is_open(self, prefix: Prefix) -> bool:
         """Whether a prefix is the daemon's to change: in /auto, and not being edited."""
         in_place = prefix.has_source and prefix.in_auto
-        return in_place and not self._folders[prefix.directory].source_writers
+        return in_place and not self._folders[prefix.directory].is_being_edited
 
     def _auto(self) -> Node:
         tree = self._services.tree

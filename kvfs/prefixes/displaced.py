@@ -1,28 +1,24 @@
-"""Files that arrive under one of the daemon's names.
+"""Files that are in the way of one of the daemon's.
 
-Those of a copied prefix are stale, and go. Any other is the user's, and is kept as NAME.orig. In a
-copy the files come in any order, so each is kept until there is proof of what it is.
+Those that kvfs wrote elsewhere are stale, and go. Any other is the user's, and is kept as
+NAME.orig. In a copy the files come in any order, so each is kept until there is evidence.
 """
 
-import re
+import os
 import stat
 
 from kvfs.files.tree import Node
-from kvfs.prefixes.names import IN_PREFIX, META, REPORTS
+from kvfs.prefixes.evidence import Meta, as_meta, describes
+from kvfs.prefixes.names import ASIDE, IN_PREFIX, MAX_NAME_BYTES, META, REPORTS, STATUS, TOKENS
 from kvfs.prefixes.services import Services
-from kvfs.prefixes.visitors import Visitors
-
-_OUR_META = re.compile(rb'\{\n  "tokens": \d+,\n  "cached_tokens": \d+,\n  "bytes"')
 
 
 class Displaced:
-    def __init__(self, services: Services, directory: Node, visitors: Visitors) -> None:
-        self._visitors = visitors
+    def __init__(self, services: Services, directory: Node) -> None:
         self._services = services
         self._directory = directory
-        self._arriving = False
-        self._brought_by: int | None = None  # who may go on after a prefill has ended the copy
-        self._doubtful: list[Node] = []
+        self._doubtful: dict[str, Node] = {}  # by the report's name that each came under
+        self._vouchers: dict[str, Meta] = {}  # for the reports that have not followed it yet
 
     def clear_names(self) -> None:
         """The directory has a source now."""
@@ -31,28 +27,55 @@ class Displaced:
             self.take(children[name], name)
 
     def take(self, node: Node, name: str) -> None:
-        """Set aside a node that has, or was to get, one of the daemon's names."""
-        tree, aside = self._services.tree, f"{name}.orig"
-        while aside in self._directory.children:
-            aside += ".orig"
-        tree.move(node, self._directory, aside)
-        self._services.announce(self._directory, name)
+        """Drop or set aside a node that has, or was to get, one of the daemon's names."""
         if name in REPORTS and stat.S_ISREG(node.access.mode):
-            self._doubtful.append(node)
-            copier = self._visitors.copier
-            proven = self._arriving or (copier and copier.pid == self._brought_by)
-            if proven or (name == META and _OUR_META.match(tree.read(node))):
-                self.prefix_is_arriving()
+            self._doubtful[name] = node
+        self._move_aside(node, name)
+        self.review()
+        self._drop_if_twin(node)
 
-    def prefix_is_arriving(self) -> None:
-        self._arriving = True
-        self._brought_by = self._visitors.copier.pid if self._visitors.copier else None
-        while self._doubtful:
-            node = self._doubtful.pop()
-            if node.parent is self._directory and node.name.endswith(".orig"):
-                self._services.announce(self._directory, node.name)
-                self._services.tree.remove(node)
+    def set_aside(self, node: Node, name: str) -> None:
+        self._move_aside(node, name)
+        self._drop_if_twin(node)
 
-    def copy_ended(self) -> None:
-        self._arriving = False
-        self._doubtful.clear()
+    def review(self) -> None:
+        """Call when a file that was set aside is closed."""
+        for name in META, STATUS, TOKENS:
+            node = self._doubtful.get(name)
+            if node is None or self._services.files[node].unsaved:
+                continue
+            if name == META or name in self._vouchers:
+                del self._doubtful[name]
+                untouched = node.parent is self._directory and node.name.endswith(ASIDE)
+                if untouched and self._is_report(name, self._services.tree.read(node)):
+                    self._drop(node)
+
+    def _is_report(self, name: str, data: bytes) -> bool:
+        """A meta.json speaks for itself, and for one file of each other name."""
+        if name != META:
+            return describes(self._vouchers.pop(name), name, data)
+        if meta := as_meta(data):
+            self._vouchers = dict.fromkeys((STATUS, TOKENS), meta)
+        return meta is not None
+
+    def _move_aside(self, node: Node, name: str) -> None:
+        aside = name + ASIDE
+        while aside in self._directory.children:
+            aside += ASIDE
+        if len(os.fsencode(aside)) > MAX_NAME_BYTES:
+            aside = f"{node.id}{ASIDE}"
+        self._services.tree.move(node, self._directory, aside)
+        self._services.announce(self._directory, name)
+
+    def _drop_if_twin(self, node: Node) -> None:
+        """A script that writes the same bytes again and again leaves them once."""
+        other = self._directory.children.get(node.name.removesuffix(ASIDE))
+        if not (node.exists and other and other.name.endswith(ASIDE)) or node.is_directory:
+            return
+        alike = (node.digest, node.access) == (other.digest, other.access)
+        if alike and not self._services.files[node].writers and node not in self._doubtful.values():
+            self._drop(node)
+
+    def _drop(self, node: Node) -> None:
+        self._services.announce(self._directory, node.name)
+        self._services.tree.remove(node)

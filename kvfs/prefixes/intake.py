@@ -23,6 +23,7 @@ class Arrival:
 
     name: str  # of the blob that it is meant to be
     access: Access
+    pid: int  # of its writer, who sees it even if it is refused
     incoming: Incoming | None = None
     size: int = 0
     label: Label | None = None

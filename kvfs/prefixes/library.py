@@ -11,7 +11,6 @@ from kvfs.errors import Stopped
 from kvfs.files.tree import Access
 from kvfs.prefixes.asks import Asks
 from kvfs.prefixes.conversations import Conversations
-from kvfs.prefixes.drafts import Drafts
 from kvfs.prefixes.folders import Folders
 from kvfs.prefixes.names import CONTROL
 from kvfs.prefixes.prefix import Prefix
@@ -34,11 +33,10 @@ class Library:
         if CONTROL not in tree.root.children:
             tree.create(tree.root, CONTROL, Access(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()))
         self.services = services
-        self.folders = Folders(services)
-        self.drafts = Drafts(tree)
-        self.asks = Asks(services, self.drafts)
+        self.asks = Asks(services)
+        self.folders = Folders(services, self.asks)
         self.conversations = Conversations(services, self.folders)
-        self.reports = Reports(services)
+        self.reports = Reports(services, self.asks)
         services.store.sweep()
 
     @property
@@ -61,11 +59,7 @@ class Library:
         services.stopping = True
         for answer in self.conversations.answers:
             answer.end(reason)
-        for folder in self.folders.all():
-            for ask in list(folder.asks.values()):
-                folder.fail(ask, reason)
-            if folder.prefix and folder.prefix.prefill and not folder.prefix.prefill.patient:
-                folder.prefix.prefill.stop()
+        self.folders.stop()
         await services.until_done()
 
     async def close(self) -> None:

@@ -10,6 +10,7 @@ PIN = "pin"
 CHUNKS = "chunks"
 STATUS, META, TOKENS = REPORTS = ("status", "meta.json", "tokens")
 STATE = "state.bin"
+ASIDE = ".orig"
 AUTO = "auto"
 CONTROL = ".kvfs"
 QUOTA, MODEL, STATS = "quota", "model.json", "stats.json"
@@ -24,7 +25,9 @@ MAX_FILE_BYTES = 16 * MIB
 MAX_NAME_BYTES = 255
 MAX_PENDING_ASKS = 1024
 
-_BLOB = re.compile(r"(?P<name>[^.].*\.(?:kv|ckpt))|\.(?P<temporary>.+\.(?:kv|ckpt))\.\w+")
+_BLOB = re.compile(
+    r"(?P<name>[^.].*\.(?:kv|ckpt))(?:\.\w+\.partial)?|\.(?P<temporary>.+\.(?:kv|ckpt))\.\w+"
+)
 
 
 def answer_name(name: str) -> str | None:
@@ -32,11 +35,18 @@ def answer_name(name: str) -> str | None:
     return name.removesuffix("ask") + "answer" if name == "ask" or name.endswith(".ask") else None
 
 
+def ask_name(answer: str) -> str:
+    return answer.removesuffix("answer") + "ask"
+
+
 def is_answer(name: str) -> bool:
     return name == "answer" or name.endswith(".answer")
 
 
 def blob_name(name: str) -> str | None:
-    """The blob that a file in chunks/ is meant to be. rsync writes .NAME.XXXXXX first."""
+    """The blob that a file in chunks/ is meant to be.
+
+    rsync writes .NAME.XXXXXX first, and rclone NAME.XXXXXXXX.partial.
+    """
     match = _BLOB.fullmatch(name)
     return match and (match["name"] or match["temporary"])

@@ -74,6 +74,8 @@ class Prefix:
         self._reading = trio.Lock()
         self._take_view()
         self._mark_losses()
+        if sum(record.drop_quoted_ask() for record in self._records.values()):
+            self.save()
 
     # What it is now
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import msgpack
 
+from kvfs.runner.checkpoints import MARGIN
 from kvfs.runner.claim import Claim
+from kvfs.runner.misses import QUOTED_TOKENS
 from kvfs.store.keys import Key
 from kvfs.store.store import Store
 
@@ -40,6 +42,14 @@ class Record:
     clock: tuple[bytes, float] | None = None  # an opening, and the time its template sees
     ids: bytes | None = None  # the exact tokens, where a client sent tokens instead of text
     thread: Thread | None = None
+
+    def drop_quoted_ask(self) -> bool:
+        """A record of format 1 may quote its last ask, which must not outlast that ask's file."""
+        miss = self.last and self.last["finish_reason"] and not self.thread and self.last["miss"]
+        if not (miss and miss["text"] and miss["token"] + QUOTED_TOKENS + MARGIN > self.tokens):
+            return False
+        miss["text"] = ""
+        return True
 
     def pack(self) -> dict[str, Any]:
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "claim"}

@@ -4,13 +4,16 @@ import json
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 from kvfs.engine.settings import Mode
+from kvfs.prefixes.asks import Asks
 from kvfs.prefixes.folder import Folder
-from kvfs.prefixes.names import PIN
+from kvfs.prefixes.names import PIN, SOURCES, answer_name, ask_name, is_answer
+from kvfs.prefixes.pairs import listed_receipt
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
 from kvfs.runner.job import Job
@@ -25,15 +28,20 @@ def as_json(value: Any, indent: int | None = 2) -> bytes:
 
 
 class Reports:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, asks: Asks) -> None:
+        self._asks = asks
         self._services = services
         self._store = services.store
         self._engine = services.runner.engine
 
     def status(self, folder: Folder) -> bytes:
-        lines = [self._state(folder, folder.prefix) if folder.prefix else "ready"]
+        state = self._state(folder, folder.prefix) if folder.prefix else "ready"
+        if folder.source is None and folder.sourceless_asks:
+            state = f"error: there is no source: name it {' or '.join(SOURCES)}"
+        lines = [state]
         for name, problem in folder.problems.items():
             lines.append(problem if problem.startswith(name) else f"{name}: {problem}")
+        lines += _ask_lines(folder)
         return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
 
     def meta(self, prefix: Prefix) -> dict[str, Any]:
@@ -48,6 +56,7 @@ class Reports:
             "modified": _time(prefix.source.mtime_ns / 1e9),
             "used": _time(record.claim.hold.used),
             "last": record.last and _rounded(record.last),
+            "answers": _receipts(prefix),
         }
 
     def model(self) -> dict[str, Any]:
@@ -75,6 +84,7 @@ class Reports:
             "used_bytes": store.used_bytes,
             **_rounded(asdict(runner.counts)),
             **asdict(store.counts),
+            "pending_asks": self._asks.count,
             "running_jobs": len(runner.scheduler.running),
             "waiting_jobs": len(runner.jobs) - len(runner.scheduler.running),
             **asdict(remote.counts if remote else RemoteCounts()),
@@ -94,7 +104,7 @@ class Reports:
                 work.append(_progress(path, prefix.prefill.job))
             for ask in folder.asks.values():
                 if ask.answer.job:
-                    work.append(_progress(f"{path}/{ask.name}", ask.answer.job))
+                    work.append(_progress(f"{path}/{ask_name(ask.answer_name)}", ask.answer.job))
         return {
             "model": self.model(),
             "stats": self.stats(),
@@ -148,6 +158,32 @@ class Reports:
         for label in chunks:
             reach = label.end if label.start == reach else reach
         return max((label.end for label in labels[len(chunks) :] if label.end <= reach), default=0)
+
+
+def _ask_lines(folder: Folder) -> Iterator[str]:
+    pending = {ask.file: ask for ask in folder.asks.values()}
+    for name, file in folder.directory.children.items():
+        if file.remark is None:
+            continue
+        if ask := pending.get(file):
+            if ask.waiting_for:
+                yield f"{ask_name(ask.answer_name)}: waiting for {ask.waiting_for}"
+        elif answer_name(name):
+            yield f"{name}: {file.remark}"
+        elif is_answer(name):
+            yield f"{ask_name(name)}: {file.remark}"
+
+
+def _receipts(prefix: Prefix) -> dict[str, str | None]:
+    """What lets a copy of the prefix keep its answers. A seal could confirm a guess at a text, so
+    files that are more private than the source get none."""
+    children, readers, found = prefix.directory.children, prefix.source.access.mode & 0o044, {}
+    for name, answer in children.items():
+        if is_answer(name):
+            ask = children.get(ask_name(name))
+            private = any(file and readers & ~file.access.mode for file in (ask, answer))
+            found[name] = None if private else str(listed_receipt(answer, ask))
+    return found
 
 
 def _progress(name: str, job: Job) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from kvfs.bell import Bell
 from kvfs.files.tree import Node, Tree
+from kvfs.prefixes.open_files import OpenFiles
 from kvfs.prefixes.prompts import Prompts, Reading
 from kvfs.runner.runner import Runner
 from kvfs.store.remote import Remote
@@ -33,6 +34,7 @@ class Services:
     def __post_init__(self) -> None:
         # Carries each name that changed without the kernel's knowledge, with its directory.
         self._tell_changed, self.changed = trio.open_memory_channel[tuple[Node, str]](math.inf)
+        self.files = OpenFiles(self.tree)
         self._tasks = 0
         self._task_ended = Bell()
 

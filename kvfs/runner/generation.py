@@ -17,6 +17,8 @@ class Generation:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None
+        self.is_malformed = False  # it ended before its grammar or schema allowed
+        self._has_schema = options.json_schema is not None
         self._vocabulary = vocabulary
         self._sampler = Sampler(vocabulary, options)
         self._limit = min(options.max_tokens, room)
@@ -46,5 +48,8 @@ class Generation:
         self._scanner.pending += self._decoder.decode(piece, final=reason is not None)
         text, stop = self._scanner.take(self._stops, last=reason is not None)
         reason = "stop" if stop else reason
+        # A stop string may be how a grammar is meant to end.
+        if reason == "length" or (stop and self._has_schema):
+            self.is_malformed = not self._sampler.may_end()
         self.reply.feed(text, last=reason is not None)
         self.finish_reason = reason  # last, since the event loop may be looking

@@ -7,7 +7,7 @@ from kvfs.runner.plan import Plan
 from kvfs.store.keys import CHUNK_TOKENS, Kind, chunk_start
 from kvfs.store.store import Loss, Store
 
-_QUOTED_TOKENS = 24
+QUOTED_TOKENS = 24
 
 
 def explain(job: Job, plan: Plan, store: Store, vocabulary: Vocabulary) -> Miss | None:
@@ -15,7 +15,7 @@ def explain(job: Job, plan: Plan, store: Store, vocabulary: Vocabulary) -> Miss 
     if plan.known >= len(job.chain) and not replays:
         return None
     cause = Loss.DAMAGE if job.met_damage else _loss(job, plan, store, replays)
-    text = vocabulary.text(job.chain.tokens[plan.resume : plan.resume + _QUOTED_TOKENS])
+    text = vocabulary.text(job.chain.tokens[plan.resume : plan.resume + QUOTED_TOKENS])
     plain = Cause.MISSING_CHECKPOINT if replays else Cause.DIFFERENT_TEXT
     return Miss(plan.resume, text, str(cause or plain))
 

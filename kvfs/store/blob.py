@@ -54,6 +54,10 @@ def pack_head(fingerprint: Fingerprint, label: Label, payload: Bytes) -> bytes:
     return _PREAMBLE.pack(MAGIC, FORMAT, checksum.intdigest(), *lengths) + header
 
 
+def starts_like_a_blob(data: Bytes) -> bool:
+    return MAGIC.startswith(bytes(data[: len(MAGIC)]))
+
+
 def head_is_complete(data: Bytes) -> bool:
     """Whether enough of a blob has arrived for `parse_head` to judge it."""
     if len(data) < _PREAMBLE.size:
@@ -64,7 +68,7 @@ def head_is_complete(data: Bytes) -> bool:
 
 def parse_head(data: Bytes) -> Head:
     """Read a blob's head from its first bytes, without checking the payload."""
-    if not MAGIC.startswith(bytes(data[: len(MAGIC)])):
+    if not starts_like_a_blob(data):
         raise BadBlob("damaged, or not a kvfs blob")
     if not head_is_complete(data):
         raise BadBlob(f"truncated: only {len(data)} bytes")

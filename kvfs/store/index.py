@@ -1,6 +1,7 @@
 """Which blobs are present, and which of them serve a given sequence of tokens."""
 
 import itertools
+import time
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ class Blob:
     fingerprint: Fingerprint
     size: int
     mtime_ns: int
+    ctime_ns: int = field(default_factory=time.time_ns)
     used: float = 0.0
     serial: int = field(default_factory=itertools.count().__next__)
 

@@ -186,7 +186,8 @@ class Store:
                     self.losses[bytes.fromhex(name)] = Loss.DAMAGE
             else:
                 key = bytes.fromhex(name)
-                self._add(Blob(key, head.label, head.fingerprint, head.size, stat.st_mtime_ns))
+                times = stat.st_mtime_ns, stat.st_ctime_ns
+                self._add(Blob(key, head.label, head.fingerprint, head.size, *times))
         if suspect := self.index.get(self.suspects.latest):
             self.discard_damaged(suspect)
         self.suspects.acknowledge()

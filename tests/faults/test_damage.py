@@ -45,7 +45,7 @@ def test_damage_is_a_counted_miss_that_heals_on_next_use(mount, model, mounted):
         if not mounted:
             m.start()
         m.assert_answers("a", DOCUMENT)
-        assert m.status("a") == "ready", kind
+        assert m.state("a") == "ready", kind
         if mounted or kind != "deleted":
             assert (m.stat("corrupt_chunks"), m.last("a")["miss"]["cause"]) == (1, "damage"), kind
 
@@ -74,7 +74,7 @@ def test_a_blob_with_a_right_checksum_and_wrong_state_is_replaced(mount, change,
     m.restart()
     m.assert_answers("a", DOCUMENT)
     assert m.stat("corrupt_chunks") >= 1
-    assert m.status("a") == "ready"
+    assert m.state("a") == "ready"
 
 
 def test_a_blob_that_aborts_llama_cpp_is_not_tried_again(mount):
@@ -89,7 +89,7 @@ def test_a_blob_that_aborts_llama_cpp_is_not_tried_again(mount):
     assert m.stop() == -signal.SIGABRT
     m.start()
     m.assert_answers("a", DOCUMENT)
-    assert (m.stat("corrupt_chunks"), m.status("a")) == (1, "ready")
+    assert (m.stat("corrupt_chunks"), m.state("a")) == (1, "ready")
 
 
 def test_check_audits_a_cache_and_changes_nothing(mount):

@@ -45,7 +45,7 @@ def test_a_full_disk_fails_writers_but_not_answers_and_kvfs_recovers(small_disk,
     (small_disk / "filler").unlink()
     m.sh("touch a/prompt")
     m.restart()
-    assert m.status("a") == "ready"
+    assert m.state("a") == "ready"
     m.assert_answers("a", text(900))
 
 
@@ -64,7 +64,7 @@ def test_io_errors_reach_writers_while_answers_go_on(mount):
     with tmpfs(m.cache / "tmp", "ro"):
         with fails_with(errno.EROFS):
             m.write("a", text(900))
-        assert m.status("a") == "error: Read-only file system"
+        assert m.state("a") == "error: Read-only file system"
         assert_generation_goes_on(m, "a", text(900))
     m.assert_answers("a", text(900))
-    assert m.status("a") == "ready"
+    assert m.state("a") == "ready"

@@ -30,9 +30,12 @@ def test_shutdown_during_a_prefill_and_a_generation_keeps_all_finished_work(moun
         m.sh("cd /; " + WAYS[way].format(pid=m.daemon.pid, path=m.path))
         assert reply.result().status_code == 503
     assert m.daemon.wait(30) == 0
+    if way == "umount" and m.log == "fuse: writing device: Invalid argument\n":
+        m.expected_log = m.log  # from libfuse, when a notice to the kernel crosses the unmount
     m.start()
     assert progress <= m.meta("long")["cached_tokens"] < 30000
-    assert (m.status("asked"), (m / "asked/answer").exists()) == ("ready", False)
+    assert m.status("asked") == "ready\nask: kvfs stopped before it was answered: write it again"
+    assert not (m / "asked/answer").exists()
     assert [m.status(conversation) for conversation in (m / "auto").iterdir()] == ["ready"]
 
 

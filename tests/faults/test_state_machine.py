@@ -83,7 +83,7 @@ class Machine(RuleBasedStateMachine):
     @rule(number=st.integers(0, 3))
     def ask(self, number):
         self.m.assert_answers(name := self.pick(number), self.texts[name])
-        assert self.m.status(name) == "ready"
+        assert self.m.state(name) == "ready"
 
     @existing
     @rule()

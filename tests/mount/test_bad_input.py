@@ -4,7 +4,7 @@ import json
 import pytest
 
 from harness import chatml, disk_bytes, turn, wait_until
-from tests.support import fails_with, text
+from tests.support import CUT, fails_with, text
 
 HELLO = [turn("user", "Hello")]
 BAD_SOURCES = [
@@ -87,7 +87,7 @@ def test_bad_options_are_named_and_fail_asks(mount):
             m.ask("a", "Q:", **options)
         assert cause in m.status("a")
     m.assert_answers("a", "text")
-    assert m.status("a") == "ready"
+    assert m.status("a") == f"ready\n{CUT}"
 
 
 def test_null_is_absent_and_a_saved_request_is_a_source(mount):

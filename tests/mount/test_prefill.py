@@ -112,7 +112,7 @@ def test_truncating_and_rewriting_reuse_what_is_left(mount):
     assert m.spent(f"{{ printf '{text(200)}'; printf '{text(400)[200:]}'; }} > a/prompt") == 100
     m.sh(": > a/prompt")
     wait_until(lambda: m.stat("used_bytes") == 0)
-    assert m.status("a") == "ready"
+    assert m.state("a") == "ready"
 
 
 def test_removed_chunks_are_all_that_touch_recomputes(mount):
@@ -127,7 +127,7 @@ def test_removed_chunks_are_all_that_touch_recomputes(mount):
     m.sh("rm -r a/chunks")
     assert (m.status("a"), m.stat("used_bytes")) == ("partial 0/2000", 0)
     m.assert_answers("a", text(2000))
-    assert m.status("a") == "ready"
+    assert m.state("a") == "ready"
 
 
 def test_the_mount_answers_during_a_prefill(mount):

@@ -56,7 +56,7 @@ def test_moving_keeps_the_state_and_moving_a_source_in_prefills(mount):
     m.assert_answers("c", text(600))
     m.sh(f"printf '{text(700)}' > c/next; mv c/next c/prompt")
     assert len((m / "c/tokens").read_text().split()) == 700  # waits, so is never stale
-    assert m.status("c") == "ready"
+    assert m.state("c") == "ready"
 
 
 def test_ordinary_files_behave_and_survive_a_restart(mount):

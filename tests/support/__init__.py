@@ -16,6 +16,7 @@ CHUNKED = ["tiny-dense", "tiny-mla", *CHECKPOINTED]
 TINY = [*CHUNKED, "tiny-indexed"]
 DENSE_AND_HYBRID = ["tiny-dense", "tiny-hybrid"]
 ANSWER_TOKENS = 32
+CUT = "ask: its answer was cut short by max_tokens"  # the tiny models never end by themselves
 
 _WORDS = [
     "amber",

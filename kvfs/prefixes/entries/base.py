@@ -18,19 +18,22 @@ class Numbering(IntEnum):
     """The low bits of an inode number. The rest tell entries of one sort apart."""
 
     STORED = 1  # so that the root, whose id is 1, can be inode 1
-    DERIVED = 2
-    CHUNK = 3
-    ARRIVAL = 4
-    PENDING = 5
+    CHUNK = 2
+    ARRIVAL = 3
+    PENDING = 4
+    # This and those above it, one for each name. cp copies in the order of inodes, and a
+    # directory's own names then come before its files, which proves a copy from its start.
+    DERIVED = 5
 
     def inode(self, serial: int) -> int:
-        return ((serial - 1) % 2**60 << 3) | self
+        return ((serial - 1) % 2**59 << 4) | self
 
 
 class Attributes(NamedTuple):
     access: Access
     size: int
     mtime_ns: int
+    ctime_ns: int
     links: int = 1
     # Whether the kernel may remember the name, and these values.
     keep_name: bool = False
@@ -51,7 +54,7 @@ class Change(NamedTuple):
 
 
 class Handle:
-    """An open file. By default what is written to it is dropped."""
+    """An open file."""
 
     direct = True  # whether reads bypass the kernel's page cache
     # A stream cannot seek. That also keeps sendfile, which trusts the size, from cutting it short.
@@ -61,7 +64,7 @@ class Handle:
         return b""
 
     def write(self, offset: int, data: bytes) -> None:
-        pass
+        raise refusal(errno.EBADF)
 
     def truncate(self, size: int) -> None:
         pass
@@ -81,9 +84,13 @@ class Handle:
 
 class Entry:
     inode: int
+    grows = False
 
     async def attributes(self) -> Attributes:
         raise NotImplementedError
+
+    async def until_sized(self, caller: Caller) -> None:
+        """For one that `grows`: wait, if the caller would take the present size for the whole."""
 
     async def change(self, change: Change, caller: Caller) -> None:
         """Copiers set times and modes on everything, so the daemon's files ignore it."""
@@ -104,6 +111,9 @@ class Directory(Entry):
         raise NotImplementedError
 
     def end_listing(self, caller: Caller) -> None:
+        pass
+
+    async def sync(self) -> None:
         pass
 
     async def create(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from kvfs.files.tree import Access
+from kvfs.prefixes.copying import TOOLS, Act
 from kvfs.prefixes.entries.base import (
     Attributes,
     Change,
@@ -18,12 +19,20 @@ from kvfs.prefixes.entries.base import (
     refusal,
     writes,
 )
-from kvfs.prefixes.entries.derived import Descriptor, derived_attributes, derived_inode
+from kvfs.prefixes.entries.derived import (
+    Derived,
+    Descriptor,
+    Overwriter,
+    derived_attributes,
+    derived_inode,
+    until_current,
+)
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.intake import Arrival
 from kvfs.prefixes.library import Library
 from kvfs.prefixes.names import CHUNKS, blob_name
 from kvfs.processes import Caller
+from kvfs.store.blob import starts_like_a_blob
 from kvfs.store.index import Blob
 from kvfs.store.keys import Label
 
@@ -44,12 +53,14 @@ class ChunkFile(Entry):
         many = len(holders) > 64
         links = len(holders) if many else sum(hold.owner is not None for hold in holders)
         blob = self.blob
-        return Attributes(_ACCESS, blob.size, blob.mtime_ns, max(links, 1), keep_values=True)
+        return Attributes(
+            _ACCESS, blob.size, blob.mtime_ns, blob.ctime_ns, max(links, 1), keep_values=True
+        )
 
     async def change(self, change: Change, caller: Caller) -> None:
         """Keeping the time lets a second rsync skip the file."""
         if change.mtime_ns is not None:
-            self.blob.mtime_ns = change.mtime_ns
+            self.blob.mtime_ns, self.blob.ctime_ns = change.mtime_ns, time.time_ns()
             with suppress(OSError):
                 path = self.library.services.store.disk.path(self.blob.key)
                 os.utime(path, ns=(change.mtime_ns, change.mtime_ns))
@@ -59,13 +70,21 @@ class ChunkFile(Entry):
         if store.index.get(blob.key) is not blob:
             raise refusal(errno.ESTALE)
         if writes(flags):
-            return Handle()  # a blob never changes, but a prefix may be copied over itself
+            return _Recopying()
         with ExitStack() as resources:
             resources.enter_context(store.in_use([blob.key]))
             fd = os.open(store.disk.path(blob.key), os.O_RDONLY)
             resources.callback(os.close, fd)
             resources.callback(store.disk.drop_pages, fd)
             return Descriptor(fd, resources.pop_all())
+
+
+class _Recopying(Handle):
+    """A blob never changes, but a prefix may be copied over itself."""
+
+    def write(self, offset: int, data: bytes) -> None:
+        if offset == 0 and not starts_like_a_blob(data):
+            raise refusal(errno.EPERM)
 
 
 class ArrivingFile(Entry):
@@ -82,8 +101,8 @@ class ArrivingFile(Entry):
         return ChunkFile(self.library, blob) if blob else None
 
     async def attributes(self) -> Attributes:
-        arrival = self.arrival
-        return Attributes(arrival.access, arrival.size, arrival.mtime_ns or time.time_ns())
+        arrival, now = self.arrival, time.time_ns()
+        return Attributes(arrival.access, arrival.size, arrival.mtime_ns or now, now)
 
     async def change(self, change: Change, caller: Caller) -> None:
         self.arrival.mtime_ns = change.mtime_ns or self.arrival.mtime_ns
@@ -96,6 +115,14 @@ class ArrivingFile(Entry):
         return await self.adopted.open(flags, caller) if self.adopted else Handle()
 
 
+class _Stray(Derived):
+    """Stands in for a file that was put among the chunks and is no blob, to have it set aside."""
+
+    def __init__(self, library: Library, folder: Folder, name: str) -> None:
+        super().__init__(library, folder, CHUNKS)
+        self.name = f"{CHUNKS}.{name}"
+
+
 class _Copying(Handle):
     def __init__(self, file: ArrivingFile, caller: Caller) -> None:
         self._file = file
@@ -103,10 +130,16 @@ class _Copying(Handle):
         self._caller = caller
         self._intake = file.folder.open_intake()
         self._intake.begin(file.arrival)
-        file.library.folders.copying(file.folder, caller.pid)
+        self._keeper: Overwriter | None = None  # for what is no blob at all, and so the user's
 
     def write(self, offset: int, data: bytes) -> None:
-        self._file.library.folders.stir(self._caller.pid)
+        file = self._file
+        self._hear(Act.GO_ON)
+        if not self._arrival.size and not starts_like_a_blob(data):
+            stray = _Stray(file.library, file.folder, self._arrival.name)
+            self._keeper = Overwriter(stray, self._caller)
+        if self._keeper:
+            self._keeper.write(offset, data)
         self._intake.write(self._arrival, offset, data)
 
     def truncate(self, size: int) -> None:
@@ -115,13 +148,20 @@ class _Copying(Handle):
 
     async def flush(self) -> None:
         """The shell closes a descriptor before it has written, so only a whole blob is judged."""
-        if self._arrival.incoming and self._arrival.incoming.complete:
+        if self._keeper:
+            await self._keeper.flush()
+        elif self._arrival.incoming and self._arrival.incoming.complete:
             self._intake.finish(self._arrival)
+            if self._arrival.label:
+                self._hear(Act.PROVE)
             await self._file.change(Change(None, None, None, self._arrival.mtime_ns), self._caller)
             await self._file.folder.take_in()
 
     def release(self) -> None:
         self._intake.finish(self._arrival)
+
+    def _hear(self, act: Act) -> None:
+        self._file.library.folders.hear(self._file.folder, act, CHUNKS, self._caller.process)
 
 
 class ChunkDirectory(Directory):
@@ -134,36 +174,32 @@ class ChunkDirectory(Directory):
         file = derived_attributes(self.folder, 0)
         mode = stat.S_IMODE(file.access.mode)
         access = file.access._replace(mode=stat.S_IFDIR | mode | (mode & 0o444) >> 2)
-        sees = self.folder.visitors.copier_sees
-        return file._replace(
-            access=access, keep_name=sees is None or CHUNKS in sees, keep_values=True
-        )
+        return file._replace(access=access, keep_name=not self.folder.copy.going, keep_values=True)
 
     def lookup(self, name: str, caller: Caller) -> Entry | None:
         folder = self.folder
-        if folder.visitors.hides(f"{CHUNKS}/{name}", caller.pid):
+        arrival = folder.intake.arrivals.get(name) if folder.intake else None
+        if folder.copy.going and not arrival and folder.copy.is_blind(caller.process.pid):
             return None
         blob = folder.prefix.blob(name) if folder.prefix else None
-        if blob := blob or folder.visitors.listed.get(caller.pid, {}).get(name):
+        if blob := blob or folder.listed.get(caller.thread, {}).get(name):
             return ChunkFile(self.library, blob)
-        if folder.intake and (arrival := folder.intake.arrivals.get(name)):
-            arriving = ArrivingFile(self.library, folder, arrival)
-            if arrival.refusal and not folder.visitors.is_copier(caller.pid):
-                return None
-            return (name == arrival.name and arriving.adopted) or arriving
-        return None
+        if arrival is None or (arrival.refusal and arrival.pid != caller.process.pid):
+            return None
+        arriving = ArrivingFile(self.library, folder, arrival)
+        return (name == arrival.name and arriving.adopted) or arriving
 
     async def listing(self, caller: Caller) -> Sequence[str]:
         folder = self.folder
-        await folder.until_current(caller.pid)
+        await until_current(self.library, folder, caller)
         if folder.prefix:
             await folder.prefix.measure()
         blobs = folder.prefix.blobs() if folder.prefix else []
-        folder.visitors.listed[caller.pid] = {blob.label.name: blob for blob in blobs}
+        folder.listed[caller.thread] = {blob.label.name: blob for blob in blobs}
         return self.names(caller)
 
     def end_listing(self, caller: Caller) -> None:
-        self.folder.visitors.listed.pop(caller.pid, None)
+        self.folder.listed.pop(caller.thread, None)
 
     def names(self, caller: Caller) -> list[str]:
         folder = self.folder
@@ -174,16 +210,17 @@ class ChunkDirectory(Directory):
     async def create(
         self, name: str, mode: int, flags: int, caller: Caller
     ) -> tuple[Entry, Handle]:
-        file = self._arrive(name, caller)
+        file = self._arrive(name, Act.CREATE if flags & os.O_EXCL else Act.WRITE, caller)
         return file, _Copying(file, caller)
 
     async def link(self, entry: Entry, name: str, caller: Caller) -> Entry:
         label = _label(entry)
-        file, intake = self._arrive(name, caller), self.folder.open_intake()
+        file, intake = self._arrive(name, Act.CREATE, caller), self.folder.open_intake()
         if isinstance(label, str):
             intake.refuse(file.arrival, label)
         else:
             intake.accept(file.arrival, label)
+            self.library.folders.hear(self.folder, Act.PROVE, CHUNKS, caller.process)
             await self.folder.take_in()
         return file.adopted or file
 
@@ -202,24 +239,27 @@ class ChunkDirectory(Directory):
 
     async def remove(self, name: str, caller: Caller) -> None:
         folder = self.folder
-        if folder.prefix and folder.prefix.ready and not folder.visitors.is_copier(caller.pid):
-            await folder.end_copy()  # or its end, a moment later, would recompute this blob
-        folder.visitors.listed.get(caller.pid, {}).pop(name, None)
+        ready = folder.copy.going and folder.prefix and folder.prefix.ready
+        if ready and caller.process.name not in TOOLS:
+            # Or its end, a moment later, would recompute this blob.
+            self.library.folders.end_copy(folder)
+            await folder.take_in()
+        folder.listed.get(caller.thread, {}).pop(name, None)
         if folder.intake and name in folder.intake.arrivals:
             folder.intake.remove(name)
         if folder.prefix and (blob := folder.prefix.blob(name)):
             folder.prefix.prune(blob)
 
-    def _arrive(self, name: str, caller: Caller) -> ArrivingFile:
+    def _arrive(self, name: str, act: Act, caller: Caller) -> ArrivingFile:
         folder, meant = self.folder, blob_name(name)
         if not folder.directory.exists:
             raise refusal(errno.ENOENT)
         if meant is None:
             folder.report(f"{CHUNKS}/{name}", "refused: only .kv and .ckpt files belong here")
             raise refusal(errno.EPERM)
-        self.library.folders.copying(folder, caller.pid)
-        folder.visitors.made(f"{CHUNKS}/{name}", caller.pid)
-        arrival = Arrival(meant, _ACCESS._replace(uid=caller.uid, gid=caller.gid))
+        self.library.folders.hear(folder, act, CHUNKS, caller.process)
+        access = _ACCESS._replace(uid=caller.uid, gid=caller.gid)
+        arrival = Arrival(meant, access, caller.process.pid)
         folder.open_intake().arrivals[name] = arrival
         return ArrivingFile(self.library, folder, arrival)
 

@@ -8,6 +8,7 @@ from kvfs.inputs import read_text
 from kvfs.prefixes import names
 from kvfs.prefixes.entries.base import Attributes, Handle, writes
 from kvfs.prefixes.entries.derived import Derived, derived_attributes
+from kvfs.prefixes.evidence import is_control_report
 from kvfs.prefixes.reports import as_json
 from kvfs.processes import Caller
 from kvfs.sizes import parse_size
@@ -40,11 +41,15 @@ class Control(Derived):
                 return as_json(reports.overview(library.folders.all(), requests), indent=None)
         return as_json(reports.model() if self.name == names.MODEL else reports.stats())
 
-    def overwrite(self, node: Node) -> None:
+    def overwrite(self, node: Node, caller: Caller) -> None:
+        services = self.library.services
+        data = services.files.content(node)
         if self.name == names.QUOTA:
-            self.set_quota(self.library.drafts.content(node))
-        self.library.services.tree.remove(node)
-        self.library.services.announce(self.folder.directory, self.name)
+            self.set_quota(data)
+        elif not is_control_report(self.name, data):
+            return self.folder.displaced.set_aside(node, self.name)
+        services.tree.remove(node)
+        return services.announce(self.folder.directory, self.name)
 
     def set_quota(self, data: bytes, *, apply: bool = True) -> None:
         store = self.library.services.store

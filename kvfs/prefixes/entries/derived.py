@@ -1,5 +1,6 @@
 """The files that the daemon shows beside the user's."""
 
+import errno
 import os
 import secrets
 import stat
@@ -7,10 +8,11 @@ from contextlib import ExitStack
 
 from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
-from kvfs.prefixes.drafts import Draft
-from kvfs.prefixes.entries.base import Attributes, Entry, Handle, Numbering, writes
+from kvfs.prefixes.copying import Act
+from kvfs.prefixes.entries.base import Attributes, Entry, Handle, Numbering, refusal, writes
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.library import Library
+from kvfs.prefixes.open_files import OpenFile
 from kvfs.prefixes.prompts import Reading
 from kvfs.prefixes.reports import as_json
 from kvfs.processes import Caller
@@ -19,14 +21,19 @@ _NAMES = (*names.IN_PREFIX, *names.IN_CONTROL)
 
 
 def derived_inode(folder: Folder, name: str) -> int:
-    return Numbering.DERIVED.inode(folder.directory.id * len(_NAMES) + _NAMES.index(name))
+    return Numbering.DERIVED.inode(folder.directory.id) + _NAMES.index(name)
 
 
 def derived_attributes(folder: Folder, size: int) -> Attributes:
     """A prefix's files are as private as its source, which they would give away."""
     node = folder.prefix.source if folder.prefix else folder.directory
-    mode = stat.S_IFREG | 0o600 | node.access.mode & 0o044
-    return Attributes(Access(mode, node.access.uid, node.access.gid), size, node.mtime_ns)
+    access = Access(stat.S_IFREG | 0o600 | node.access.mode & 0o044, *node.access[1:])
+    return Attributes(access, size, node.mtime_ns, node.ctime_ns)
+
+
+async def until_current(library: Library, folder: Folder, caller: Caller) -> None:
+    library.folders.hear(folder, Act.WAIT, "", caller.process)
+    await folder.until_current(caller.process.pid)
 
 
 class Snapshot(Handle):
@@ -66,64 +73,88 @@ class Derived(Entry):
     async def open(self, flags: int, caller: Caller) -> Handle:
         if not writes(flags):
             return await self.reader(caller)
-        self.library.folders.copying(self.folder, caller.pid)
-        return _Overwriter(self, caller)
+        self.library.folders.hear(self.folder, Act.WRITE, self.name, caller.process)
+        return Overwriter(self, caller)
 
     async def reader(self, caller: Caller) -> Handle:
         return Snapshot(await self.content())
 
-    def overwrite(self, node: Node) -> None:
+    def overwrite(self, node: Node, caller: Caller) -> None:
         """Take a file that was meant to replace this one."""
+        self.library.folders.inspect(self.folder, self.name, node, caller.process)
         self.folder.displaced.take(node, self.name)
 
-    def overwrite_with(self, data: bytes, caller: Caller) -> None:
+    def overwrite_with(self, data: bytes, caller: Caller) -> Node:
         directory, tree = self.folder.directory, self.library.services.tree
-        if data and directory.exists:
-            access = derived_attributes(self.folder, 0).access._replace(uid=caller.uid)
-            node = tree.create(directory, f".{self.name}.{secrets.token_hex(8)}", access)
-            tree.write(node, data)
-            self.overwrite(node)
+        if not directory.exists:
+            raise refusal(errno.ENOENT)
+        access = derived_attributes(self.folder, 0).access._replace(uid=caller.uid)
+        node = tree.create(directory, f".{secrets.token_hex(8)}", access)
+        tree.write(node, data)
+        self.overwrite(node, caller)
+        return node
 
 
-class _Overwriter(Handle):
+class Overwriter(Handle):
+    """Collects what is written in place of one of the daemon's files."""
+
     def __init__(self, file: Derived, caller: Caller) -> None:
         self._file = file
         self._caller = caller
-        self._draft = Draft(bytearray())
+        self._written = OpenFile(b"")
+        self._kept: Node | None = None
 
     def write(self, offset: int, data: bytes) -> None:
-        self._draft.resize(len(self._draft.data) + len(data))
-        self._draft.data[-len(data) :] = data
+        self._written.write(self, len(self._written.data), data)
 
     async def flush(self) -> None:
-        data, self._draft = bytes(self._draft.data), Draft(bytearray())
-        self._file.overwrite_with(data, self._caller)
-        await self._file.library.services.tree.commit()
+        tree, data = self._file.library.services.tree, bytes(self._written.data)
+        if self._written.unsaved:
+            self._written.unsaved.clear()
+            if self._kept and self._kept.exists:
+                tree.write(self._kept, data)
+            else:
+                self._kept = self._file.overwrite_with(data, self._caller)
+        if self._kept and self._kept.exists:
+            await tree.commit()
 
 
 class Report(Derived):
     async def attributes(self) -> Attributes:
-        if self.name == names.TOKENS and (prefix := self.folder.prefix):
+        if (prefix := self.folder.prefix) is None or self.name == names.STATUS:
+            return await super().attributes()
+        if self.name == names.TOKENS:
             await prefix.measure()
             return derived_attributes(self.folder, prefix.record.tokens_file_size)
-        return await super().attributes()
+        # It changes with every use. So rsync sends it, and it can vouch for the other files.
+        plain, used = await super().attributes(), int(prefix.record.claim.hold.used * 1e9)
+        return plain._replace(
+            mtime_ns=max(plain.mtime_ns, used), ctime_ns=max(plain.ctime_ns, used)
+        )
 
     async def reader(self, caller: Caller) -> Handle:
         if self.name != names.STATUS:
-            await self.folder.until_current(caller.pid)
+            await until_current(self.library, self.folder, caller)
         return await super().reader(caller)
 
     async def content(self) -> bytes:
-        if (prefix := self.folder.prefix) is None:
-            return b""
-        if self.name == names.TOKENS:
+        prefix, reports = self.folder.prefix, self.library.reports
+        if prefix and self.name == names.TOKENS:
             reading = await prefix.read()
             ids = reading.chain.tokens.tolist() if isinstance(reading, Reading) else []
             return "".join(f"{token}\n" for token in ids).encode()
-        await prefix.measure()
-        reports = self.library.reports
-        return (
-            as_json(reports.meta(prefix))
-            if self.name == names.META
-            else reports.status(self.folder)
-        )
+        if prefix:
+            await prefix.measure()
+        if self.name == names.STATUS:
+            return reports.status(self.folder)
+        return as_json(reports.meta(prefix)) if prefix else b""
+
+
+class SourcelessStatus(Report):
+    """Tells an ask's writer that there is no source. There the name is still the user's to take."""
+
+    async def open(self, flags: int, caller: Caller) -> Handle:
+        if writes(flags) and self.folder.prefix is None:
+            self.library.folders.hear(self.folder, Act.REMOVE, self.name, caller.process)
+            raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
+        return await super().open(flags, caller)

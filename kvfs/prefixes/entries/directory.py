@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from kvfs.errors import Stopped
 from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
+from kvfs.prefixes.copying import Act
 from kvfs.prefixes.entries.base import Directory, Entry, Handle, refusal
 from kvfs.prefixes.entries.chunks import ChunkDirectory
 from kvfs.prefixes.entries.control import Control
-from kvfs.prefixes.entries.derived import Derived, Report
+from kvfs.prefixes.entries.derived import Derived, Report, SourcelessStatus
+from kvfs.prefixes.entries.handles import Writer
 from kvfs.prefixes.entries.pending import PendingAnswer
 from kvfs.prefixes.entries.state_file import StateFile
-from kvfs.prefixes.entries.stored import Stored, StoredFile, Writer
+from kvfs.prefixes.entries.stored import Stored, StoredFile
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.library import Library
 from kvfs.processes import Caller
@@ -36,67 +38,81 @@ class TreeDirectory(Stored, Directory):
             raise refusal(errno.ENAMETOOLONG)
         folder = self.folder
         if ask := folder.asks.get(name):
-            return PendingAnswer(folder, ask)
-        return None if folder.visitors.hides(name, caller.pid) else self._derived(name)
+            pending = PendingAnswer(self.library, folder, ask)
+            return None if pending.is_hidden_from(caller) else pending
+        entry = self._derived(name)
+        if entry is None and name == names.STATUS and folder.sourceless_asks:
+            entry = SourcelessStatus(self.library, folder, name)
+        hidden = (
+            entry and folder.copy.hides_anything and folder.copy.hides(name, caller.process.pid)
+        )
+        return None if hidden else entry
 
     async def listing(self, caller: Caller) -> Sequence[str]:
         """The source comes last, so whoever copies or removes in this order meets no surprise."""
-        folder, source = self.folder, self.folder.source
+        folder, source, children = self.folder, self.folder.source, self.node.children
         derived: Sequence[str] = [names.CHUNKS] if folder.intake else []
         if folder.is_control or source:
             derived = names.LISTED_IN_PREFIX if source else names.LISTED_IN_CONTROL
-        own = [name for name, node in self.node.children.items() if node is not source]
-        return [*derived, *own, *folder.asks, *([source.name] if source else [])]
+        own = [name for name, node in children.items() if node is not source]
+        pending = [name for name in folder.asks if name not in children]
+        return [*derived, *own, *pending, *([source.name] if source else [])]
+
+    async def sync(self) -> None:
+        """Of the mount point, it also finishes erasing what has been removed."""
+        tree = self.library.services.tree
+        if self.node is not tree.root:
+            return await tree.commit()
+        self.library.folders.stop_lingering()
+        return await tree.scrub()
 
     async def create(
         self, name: str, mode: int, flags: int, caller: Caller
     ) -> tuple[Entry, Handle]:
-        copied = bool(flags & os.O_EXCL) and self._notice_copier(name, caller)
-        if derived := self._overwritten(name, caller):
+        if isinstance(derived := self._derived(name), Derived):
             return derived, await derived.open(os.O_WRONLY, caller)
-        self._admit(name, stat.S_IFREG, copied=copied)
         node = self._add(name, stat.S_IFREG | stat.S_IMODE(mode), caller)
-        self.library.folders.changed(self.node)
-        writer = Writer(self.library, node, caller, copied=copied)
-        writer.empty()
+        writer = Writer.creating(self.library, node, caller, flags)
+        self.library.folders.changed(self.node, name)
         return StoredFile(self.library, node), writer
 
     async def link(self, entry: Entry, name: str, caller: Caller) -> Entry:
         """Makes an independent copy, so that `cp -al` is a fork."""
         attributes, data = await entry.attributes(), await entry.content()
-        copied = self._notice_copier(name, caller)
-        if derived := self._overwritten(name, caller):
-            if not isinstance(entry, Derived):
-                derived.overwrite_with(data, caller)
+        tree = self.library.services.tree
+        if isinstance(derived := self._derived(name), Derived):
+            self.library.folders.hear(self.folder, Act.CREATE, name, caller.process)
+            if derived.overwrite_with(data, caller).exists:
+                await tree.commit()
             return derived
-        self._admit(name, attributes.access.mode, copied=copied)
-        tree, node = self.library.services.tree, self._add(name, attributes.access.mode, caller)
+        node = self._add(name, attributes.access.mode, caller)
         tree.write(node, data)
         tree.set_mtime(node, attributes.mtime_ns)
-        await self._arrived(node, copied=copied)
+        await self._arrived(node, Act.CREATE, caller)
         return StoredFile(self.library, node)
 
     async def symlink(self, name: str, target: bytes, caller: Caller) -> Entry:
-        self._admit(name, stat.S_IFLNK)
         node = self._add(name, stat.S_IFLNK | 0o777, caller)
         self.library.services.tree.write(node, target)
-        await self._arrived(node)
+        await self._arrived(node, Act.CREATE, caller)
         return StoredFile(self.library, node)
 
     async def mkdir(self, name: str, mode: int, caller: Caller) -> Entry:
+        folders = self.library.folders
         if name == names.CHUNKS and self.node.exists and not self.folder.is_control:
-            self.library.folders.copying(self.folder, caller.pid)
-            self.folder.visitors.made(name, caller.pid)
+            folders.hear(self.folder, Act.WRITE, name, caller.process)
             self.folder.open_intake()
             return ChunkDirectory(self.library, self.folder)
-        self._admit(name, stat.S_IFDIR)
         node = self._add(name, stat.S_IFDIR | stat.S_IMODE(mode), caller)
-        self.library.folders[node].visitors.maker = caller.pid
-        await self._arrived(node)
+        folders.hear(folders[node], Act.MAKE, "", caller.process)
+        self.library.asks.displace(self.folder, name)
+        folders.changed(self.node, name)
+        await self.library.services.tree.commit()
         return TreeDirectory(self.library, node)
 
     async def remove(self, name: str, caller: Caller) -> None:
         self._remove(self.existing(name, caller), name, caller)
+        self.library.folders.changed(self.node, name)
         await self.library.services.try_commit()  # removing is how a full disk gets emptied
 
     async def rename(self, name: str, target: Directory, new_name: str, caller: Caller) -> None:
@@ -107,32 +123,34 @@ class TreeDirectory(Stored, Directory):
             raise refusal(errno.EXDEV)  # mv then copies and removes
         if entry.node.path == names.CONTROL:
             raise refusal(errno.EPERM)
+        if isinstance(entry, StoredFile):
+            entry.refuse_if_in_doubt()
         await target.receive(entry.node, new_name, caller)
 
     async def receive(self, node: Node, name: str, caller: Caller) -> None:
         """Move a node here, in place of whatever has the name."""
-        library, tree, origin = self.library, self.library.services.tree, node.parent
+        library, services, origin, old_name = (
+            self.library,
+            self.library.services,
+            node.parent,
+            node.name,
+        )
         assert origin is not None
-        if stat.S_ISREG(node.access.mode) and (derived := self._overwritten(name, caller)):
-            library.drafts.save(node)
-            derived.overwrite(node)
-            library.folders.changed(origin)
-            return await tree.commit()
-        visitors = self.folder.visitors
-        copied = visitors.is_copier(caller.pid) or visitors.brought_answer(name, caller.pid)
-        self.folder.note_writer(name, caller.pid)
-        self._admit(name, node.access.mode, copied=copied, moved=node)
-        if replaced := self.lookup(name, caller):
-            self._remove(replaced, name, caller, refresh=False)
-        library.drafts.save(node)
-        tree.move(node, self.node, name)
-        library.services.announce(self.node, name)  # its new name may not be one to remember
-        if origin is not self.node:
-            library.folders.changed(origin)
+        services.files.save_new(node)
+        if stat.S_ISREG(node.access.mode) and isinstance(derived := self._derived(name), Derived):
+            library.folders.hear(self.folder, Act.WRITE, name, caller.process)
+            derived.overwrite(node, caller)
+            library.folders.changed(origin, old_name)
+            return await services.tree.commit()
+        self._admit(name, node.access.mode, caller, moved=node)
+        if replaced := self.node.children.get(name):
+            self._remove(self._stored(replaced), name, caller)
+        services.tree.move(node, self.node, name)
+        services.announce(self.node, name)  # its new name may not be one to remember
         for prefix in library.folders.prefixes_in(node):
             prefix.share()  # it may have left /auto
             library.conversations.placed(prefix)
-        return await self._arrived(node, copied=copied)
+        return await self._arrived(node, Act.WRITE, caller, left=(origin, old_name))
 
     def _stored(self, node: Node) -> Stored:
         return (TreeDirectory if node.is_directory else StoredFile)(self.library, node)
@@ -149,32 +167,7 @@ class TreeDirectory(Stored, Directory):
             return StateFile(self.library, folder, name)
         return None
 
-    def _notice_copier(self, name: str, caller: Caller) -> bool:
-        """Whether a process that is making a name that must not exist yet is copying a prefix."""
-        folder, visitors = self.folder, self.folder.visitors
-        meaningful = name in names.SOURCES or names.answer_name(name)
-        if (visitors.maker == caller.pid and meaningful) or visitors.is_makers_fork(caller.pid):
-            self.library.folders.copying(folder, caller.pid)
-        if not visitors.is_copier(caller.pid):
-            return False
-        if name in names.SOURCES and visitors.copier_sees is None:
-            arrived = folder.intake.arrivals if folder.intake else {}
-            visitors.copier_sees = {f"{names.CHUNKS}/{arrival}" for arrival in arrived}
-            visitors.copier_sees |= {names.CHUNKS} if folder.intake else set()
-            visitors.copier_sees |= self.node.children.keys() & set(names.REPORTS)
-        return True
-
-    def _overwritten(self, name: str, caller: Caller) -> Derived | None:
-        """The daemon's file that a new file of this name turns into. Only copiers make one."""
-        derived = self._derived(name)
-        if isinstance(derived, Derived) or name in names.REPORTS:
-            self.library.folders.copying(self.folder, caller.pid)
-            self.folder.visitors.made(name, caller.pid)
-        return derived if isinstance(derived, Derived) else None
-
-    def _admit(
-        self, name: str, mode: int, *, copied: bool = False, moved: Node | None = None
-    ) -> None:
+    def _admit(self, name: str, mode: int, caller: Caller, moved: Node | None = None) -> None:
         """Refuse a new name before anything has changed."""
         folder, source = self.folder, self.folder.source
         if not self.node.exists:
@@ -183,42 +176,47 @@ class TreeDirectory(Stored, Directory):
             raise Stopped("kvfs is stopping")
         if name == names.CHUNKS or self._derived(name):
             raise refusal(errno.EPERM)
-        if not stat.S_ISDIR(mode) and name in names.SOURCES:
-            if stat.S_ISLNK(mode) or folder.is_control:
+        if stat.S_ISLNK(mode) and (name in names.SOURCES or names.answer_name(name)):
+            raise refusal(errno.EPERM)
+        if stat.S_ISREG(mode) and name in names.SOURCES:
+            if folder.is_control:
                 raise refusal(errno.EPERM)
             if source and source is not moved and source.name != name:
                 folder.report(name, f"a prefix has one source: remove {source.name} first")
                 raise refusal(errno.EEXIST)
-        if stat.S_ISREG(mode) and not copied:
-            self.library.asks.admit(folder, name)
+        if stat.S_ISREG(mode):
+            self.library.asks.admit(folder, name, caller.process.pid)
 
     def _add(self, name: str, mode: int, caller: Caller) -> Node:
-        if name in self.node.children or name in self.folder.asks:
+        self._admit(name, mode, caller)
+        if name in self.node.children:
             raise refusal(errno.EEXIST)
-        self.library.folders.stir(caller.pid)
         access = Access(mode, caller.uid, caller.gid)
         return self.library.services.tree.create(self.node, name, access)
 
-    async def _arrived(self, node: Node, *, copied: bool = False) -> None:
+    async def _arrived(
+        self, node: Node, act: Act, caller: Caller, left: tuple[Node, str] | None = None
+    ) -> None:
         """Act on a file that came whole, without waiting: that would stall the directory."""
-        library, folder = self.library, self.library.folders.changed(self.node)
+        folders, folder, name = self.library.folders, self.folder, node.name
+        folders.written(node, caller.process, act, put=True)
+        if left:
+            folders.changed(*left)
+        folders.changed(self.node, name)
+        if stat.S_ISREG(node.access.mode):
+            folders.inspect(folder, name, node, caller.process)
         if folder.source is node:
-            if not copied:
+            if not folder.copy.going:
                 folder.prefill_soon()
-            await (folder.take_in() if copied else folder.end_copy())
-        elif stat.S_ISREG(node.access.mode) and not copied:
-            ask = library.asks.open(folder, node.name, node.access)
-            if ask is not None:
-                library.asks.start(folder, ask, node)
-        await library.services.tree.commit()
+            await folder.take_in()
+        await self.library.services.tree.commit()
 
-    def _remove(self, entry: Entry, name: str, caller: Caller, *, refresh: bool = True) -> None:
+    def _remove(self, entry: Entry, name: str, caller: Caller) -> None:
         folders = self.library.folders
         if isinstance(entry, TreeDirectory):
             if entry.folder.is_control:
                 raise refusal(errno.EPERM)
-            intake = entry.folder.intake if entry.folder.prefix is None else None
-            if entry.node.children or entry.folder.asks or intake:
+            if entry.node.children or (entry.folder.intake and entry.folder.prefix is None):
                 raise refusal(errno.ENOTEMPTY)
             folders.remove(entry.node)
         elif isinstance(entry, Stored):
@@ -233,6 +231,4 @@ class TreeDirectory(Stored, Directory):
                 if left and not (prefix and prefix.prefill):
                     raise refusal(errno.ENOTEMPTY)
                 self.folder.close_intake()
-            self.folder.visitors.remove(name, caller.pid)
-        if refresh:
-            folders.changed(self.node)
+            folders.hear(self.folder, Act.REMOVE, name, caller.process)

@@ -1,34 +1,66 @@
-"""An answer that is still being generated. Reading it streams."""
+"""An answer that is still being generated. Reading it streams.
+
+Its size is 0 until it is whole, which tells most programs to read until the end. The kernel and
+a few programs take that for an empty file, and never read. Those that are known are made to wait
+for the true size, and the others see its time move and fail when they close it.
+"""
 
 import errno
+import time
 
 from kvfs.chat.reply import Text
-from kvfs.errors import Stopped
+from kvfs.errors import Failed
+from kvfs.prefixes.answers import Ask
+from kvfs.prefixes.copying import TOOLS, Act
 from kvfs.prefixes.entries.base import Attributes, Entry, Handle, Numbering, refusal, writes
-from kvfs.prefixes.folder import Ask, Folder
+from kvfs.prefixes.folder import Folder
+from kvfs.prefixes.library import Library
+from kvfs.prefixes.names import ask_name
 from kvfs.processes import Caller
 
 
 class PendingAnswer(Entry):
-    def __init__(self, folder: Folder, ask: Ask) -> None:
+    grows = True
+
+    def __init__(self, library: Library, folder: Folder, ask: Ask) -> None:
+        self.library = library
         self.folder = folder
         self.ask = ask
         self.inode = Numbering.PENDING.inode(ask.serial)
 
+    def is_hidden_from(self, caller: Caller) -> bool:
+        """A copier that has brought the ask may be about to create its answer."""
+        came = self.folder.pairs.brought.get(ask_name(self.ask.answer_name))
+        return bool(
+            came and came.exclusive and self._may_be_copied() and came.pid == caller.process.pid
+        )
+
     async def attributes(self) -> Attributes:
-        return Attributes(self.ask.access, len(self.ask.text), self.ask.opened_ns)
+        now = time.time_ns()
+        return Attributes(self.ask.access, len(self.ask.whole or b""), now, now)
+
+    async def until_sized(self, caller: Caller) -> None:
+        if caller.process.name in TOOLS and not self._may_be_copied():
+            await self.ask.answer.wait()
 
     async def open(self, flags: int, caller: Caller) -> Handle:
-        if writes(flags):
+        if not writes(flags):
+            self.library.folders.hear(self.folder, Act.WAIT, "", caller.process)
+            return _Stream(self)
+        if self._may_be_copied():
+            self.folder.pairs.make_way(self.ask.answer_name, caller.process.pid)
+        else:
             self.cancel()
-            raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
-        return _Stream(self)
+        raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
 
     async def content(self) -> bytes:
         raise refusal(errno.EBUSY)
 
     def cancel(self) -> None:
-        self.folder.fail(self.ask, Stopped("it was interrupted"))
+        self.library.asks.fail(self.folder, self.ask, "it was interrupted")
+
+    def _may_be_copied(self) -> bool:
+        return self.folder.copy.going and not self.ask.judged.is_set()
 
 
 class _Stream(Handle):
@@ -37,22 +69,27 @@ class _Stream(Handle):
     def __init__(self, pending: PendingAnswer) -> None:
         self._pending = pending
         self._ask = pending.ask
+        self._read = False
         self._interrupted = False
         self._ask.readers += 1
 
     async def read(self, offset: int, size: int) -> bytes:
-        ask = self._ask
+        ask, self._read = self._ask, True
         if ask.answer.error:
             raise ask.answer.error
         while offset >= len(ask.text):
             count = ask.parts_read
             if not (parts := await ask.answer.parts_after(count)):
-                break
+                return (ask.whole or b"")[offset : offset + size]
             if count == ask.parts_read:  # unless another reader took them meanwhile
                 ask.parts_read += len(parts)
                 said = (p.text for p in parts if isinstance(p, Text) and p.kind == "content")
                 ask.text += "".join(said).encode()
         return bytes(ask.text[offset : offset + size])
+
+    async def flush(self) -> None:
+        if not self._read and self._ask.whole != b"":
+            raise Failed("the answer was taken for empty")
 
     def interrupted(self) -> None:
         self._interrupted = True

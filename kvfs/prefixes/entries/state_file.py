@@ -8,7 +8,7 @@ import trio
 
 from kvfs.errors import KvfsError
 from kvfs.prefixes.entries.base import Attributes, Handle, refusal
-from kvfs.prefixes.entries.derived import Derived, Descriptor, derived_attributes
+from kvfs.prefixes.entries.derived import Derived, Descriptor, derived_attributes, until_current
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.prompts import Reading
 from kvfs.processes import Caller
@@ -27,7 +27,7 @@ class StateFile(Derived):
         return derived_attributes(self.folder, size)
 
     async def reader(self, caller: Caller) -> Handle:
-        await self.folder.until_current(caller.pid)
+        await until_current(self.library, self.folder, caller)
         prefix = self.folder.live_prefix
         reading = await prefix.read() if prefix else None
         if not (prefix and prefix.ready and isinstance(reading, Reading)):
