@@ -168,7 +168,7 @@ class Prefix:
     def share(self) -> None:
         services = self._services
         if services.remote and (services.share_auto or not self.in_auto):
-            services.remote.share(blob.key for blob in self.blobs())
+            services.remote.share([blob.key for blob in self.blobs()], self.source.readers)
 
     def save(self) -> None:
         self._services.tree.annotate(self.directory, lambda: pack_records(self._records))

@@ -4,10 +4,15 @@ An object's path is FINGERPRINT/PARENT/END.KEY.KIND. Listing one parent therefor
 which short chunks and checkpoints exist, which a reader could not guess.
 """
 
+import os
 import re
+import secrets
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import obstore
@@ -42,7 +47,7 @@ class Bucket:
                 name = _NAME.fullmatch(item["path"].rpartition("/")[2])
                 if name and start in (chunk_start(end := int(name[1])), chunk_start(end - 1)):
                     label = chain.label(Kind(name[3]), start, end)
-                    if label.key.hex() == name[2]:
+                    if label.key.hex() == name[2] and self._may_read(label):
                         found[label] = item["size"]
         return found
 
@@ -50,16 +55,29 @@ class Bucket:
         """The blob in pieces."""
         yield from self._store.get(self._path(label)).stream(MIB)
 
-    def has(self, label: Label) -> bool:
+    def has(self, label: Label, readers: int) -> bool:
+        """`readers` are the read bits for group and others, which only a directory keeps."""
         try:
+            if file := self._file(label):
+                return not readers & ~file.stat().st_mode
             self._store.head(self._path(label))
         except FileNotFoundError:
             return False
         return True
 
-    def upload(self, label: Label, path: str) -> None:
-        with open(path, "rb") as file:
-            self._store.put(self._path(label), file, chunk_size=8 * MIB, max_concurrency=2)
+    def upload(self, label: Label, path: str, readers: int) -> None:
+        with open(path, "rb") as blob:
+            if file := self._file(label):
+                _publish(blob, file, 0o600 | readers)
+            else:
+                self._store.put(self._path(label), blob, chunk_size=8 * MIB, max_concurrency=2)
+
+    def _may_read(self, label: Label) -> bool:
+        file = self._file(label)
+        return file is None or os.access(file, os.R_OK)
+
+    def _file(self, label: Label) -> Path | None:
+        return Path(self._store.prefix, self._path(label)) if self._local else None
 
     @cached_property
     def _store(self) -> Any:
@@ -68,3 +86,17 @@ class Bucket:
 
     def _path(self, label: Label) -> str:
         return f"{self._root}/{label.parent.hex()}/{label.end}.{label.key.hex()}.{label.kind}"
+
+
+def _publish(blob: BinaryIO, file: Path, mode: int) -> None:
+    """obstore would let everybody read it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{secrets.token_hex(8)}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
+            with suppress(PermissionError):  # some filesystems have no modes
+                os.fchmod(copy.fileno(), mode)
+            shutil.copyfileobj(blob, copy, MIB)
+        draft.rename(file)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -51,9 +51,10 @@ class Remote:
         self._read_only = read_only
         # Apart, since a daemon may be allowed to read and not to write.
         self._paused_until = {"fetching": 0.0, "uploading": 0.0}
-        self._queue: dict[Key, None] = {}
+        self._queue: dict[Key, int] = {}  # with who may read each
         self._queue_changed = Bell()
         self._whole_there: LRUCache[Key, bool] = LRUCache(100_000)
+        self._shared_with: LRUCache[Key, int] = LRUCache(100_000)
 
     @property
     def pending_uploads(self) -> int:
@@ -73,13 +74,17 @@ class Remote:
             with trio.fail_after(PATIENCE_SECONDS + size / SLOWEST_BYTES_PER_SECOND):
                 await _each(wanted, lambda label: self._download(label, hold))
 
-    def share(self, keys: Iterable[Key]) -> None:
-        """Queue uploads in order. What finds no place waits for its prefix's next prefill."""
+    def share(self, keys: Iterable[Key], readers: int) -> None:
+        """Queue uploads in order. What finds no place waits for its prefix's next prefill.
+
+        A blob gives its text away, so it is for `readers` alone: the read bits of a mode.
+        """
         if self._read_only:
             return
         for key in keys:
-            if not self._whole_there.get(key) and len(self._queue) < MAX_QUEUED_UPLOADS:
-                self._queue[key] = None
+            done = self._whole_there.get(key) and not readers & ~self._shared_with.get(key, readers)
+            if not done and len(self._queue) < MAX_QUEUED_UPLOADS:
+                self._queue[key] = self._queue.get(key, 0) | readers
         self._queue_changed.ring()
 
     async def upload_forever(self) -> None:
@@ -154,16 +159,18 @@ class Remote:
                 self.counts.remote_hits += 1
 
     async def _upload(self, key: Key) -> None:
-        blob = self._store.index.get(key)
+        blob, readers = self._store.index.get(key), self._queue[key]
         damaged_there = self._whole_there.get(key) is False
-        if blob and (damaged_there or not await _call(self._bucket.has, blob.label)):
-            await self._send(blob)
+        if blob and (damaged_there or not await _call(self._bucket.has, blob.label, readers)):
+            await self._send(blob, readers)
         elif blob:
             self._whole_there[key] = True
-        del self._queue[key]
+        self._shared_with[key] = readers
+        if self._queue[key] == readers:
+            del self._queue[key]
         self._queue_changed.ring()
 
-    async def _send(self, blob: Blob) -> None:
+    async def _send(self, blob: Blob, readers: int) -> None:
         disk = self._store.disk
         try:
             await trio.to_thread.run_sync(disk.read, blob.key)
@@ -171,7 +178,7 @@ class Remote:
             self._store.discard_damaged(blob)
             return
         try:
-            await _call(self._bucket.upload, blob.label, disk.path(blob.key))
+            await _call(self._bucket.upload, blob.label, disk.path(blob.key), readers)
         except _Unreachable:
             if blob.key in self._store.index:
                 raise

@@ -182,3 +182,17 @@ def test_a_bad_url_is_refused_without_being_repeated(mount):
     assert_refused(kvfs(*m.arguments(), "--remote", "shared/kv"), "not a store's URL")
     assert_refused(done := kvfs(*m.arguments(), "--remote", "s3://me:hunter2@kv"), "credentials")
     assert "hunter2" not in done.stderr
+
+
+def test_a_blob_in_a_directory_is_as_private_as_its_source(mount, tmp_path):
+    def modes():
+        drain(m)
+        return sorted(path.stat().st_mode & 0o777 for path in snapshot(shared))
+
+    (shared := tmp_path / "shared").mkdir()
+    m = mount("tiny-dense", "--remote", f"file://{shared}")
+    m.sh(f"mkdir a; (umask 077; printf '{text(300)}' > a/prompt)")
+    m.sh(f"mkdir -m 750 b; printf '{text(100, 1)}' > b/prompt")
+    assert modes() == [0o600, 0o600, 0o640]
+    m.write("open", text(260))
+    assert modes() == [0o600, 0o640, 0o644, 0o644]
