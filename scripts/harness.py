@@ -57,6 +57,7 @@ def disk_bytes(cache):
     while True:
         with suppress(FileNotFoundError):
             files = [file for name in ("blobs", "tmp") for file in os.scandir(cache / name)]
+            files = [file for file in files if file.name != "CACHEDIR.TAG"]
             sizes = [os.stat(file).st_size for file in files]
             # Only files that all still exist were on the disk together.
             if all(os.stat(file).st_ino == file.inode() for file in files):
@@ -210,6 +211,9 @@ class Mount:
 
     def chunks(self, prefix, kind=""):
         return sorted(name for name in os.listdir(self / prefix / "chunks") if name.endswith(kind))
+
+    def blobs(self):
+        return sorted((self.cache / "blobs").glob("[0-9a-f]*"))
 
     def stats(self):
         return json.loads((self / ".kvfs/stats.json").read_bytes())

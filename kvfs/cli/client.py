@@ -16,3 +16,8 @@ def require_mount(directory: Path) -> None:
 
 def report(directory: Path, name: str) -> Any:
     return json.loads((directory / CONTROL / name).read_bytes())
+
+
+def printable(name: str) -> str:
+    """A user's name, which must not steer the terminal."""
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in name)

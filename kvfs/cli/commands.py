@@ -53,8 +53,10 @@ def mount(directory: Path, model: str, foreground: bool, no_page_cache: bool, **
     if foreground:
         restart_under_jemalloc()
     from kvfs.cli.hub import local_model
+    from kvfs.daemon.default_dir import carry_over
 
     rest |= {"model": os.path.abspath(local_model(model)), "flash_attn": rest["flash_attn"] == "on"}
+    rest["cache_dir"] = rest["cache_dir"] or str(carry_over())
     engine = Settings(**{field.name: rest.pop(field.name) for field in fields(Settings)})
     config = Config(str(directory), engine, page_cache=not no_page_cache, **rest)
     if foreground:
@@ -74,10 +76,10 @@ def mount(directory: Path, model: str, foreground: bool, no_page_cache: bool, **
     type=click.FloatRange(0),
     default=120,
     show_default=True,
-    help="Seconds to wait for uploads to the remote.",
+    help="Seconds to wait for pending asks, and for uploads to the remote.",
 )
 def unmount(directory: Path, timeout: float) -> None:
-    """Store all finished work, and stop the daemon."""
+    """Wait for pending asks, store all finished work, and stop the daemon."""
     from kvfs.cli.unmount import unmount
 
     unmount(directory, timeout)
@@ -91,16 +93,17 @@ def status(directory: Path, watch: bool, everything: bool) -> None:
     """Show the prefixes, the quota and running work."""
     from kvfs.cli.status import show
 
-    show(directory, watch=watch, everything=everything)
+    show(mounts.mount_around(directory), watch=watch, everything=everything)
 
 
 @main.command()
 @cache_dir_option
-def check(cache_dir: str) -> None:
+def check(cache_dir: str | None) -> None:
     """Audit an unmounted cache directory, checksums included."""
     from kvfs.daemon.check import check
+    from kvfs.daemon.default_dir import current
 
-    found = check(Path(cache_dir))
+    found = check(Path(cache_dir) if cache_dir else current())
     for problem in found.problems:
         click.echo(problem)
     click.echo(

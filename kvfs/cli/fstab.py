@@ -3,13 +3,18 @@
 import click
 
 from kvfs.cli.commands import main as kvfs
+from kvfs.cli.commands import mount
 
-# Options that are meant for mount(8) or systemd, or that every kvfs mount has anyway.
+# Options that are meant for mount(8) or systemd, that every kvfs mount has anyway, or that tune
+# what it does not have: access times, and a write-back cache.
 _GENERIC = {
     "defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner",
-    "group", "exec", "noexec", "suid", "nosuid", "dev", "nodev", "atime", "noatime", "relatime",
-    "comment",
+    "noowner", "group", "nogroup", "exec", "noexec", "suid", "nosuid", "dev", "nodev", "comment",
+    "atime", "noatime", "diratime", "nodiratime", "relatime", "norelatime", "strictatime",
+    "nostrictatime", "lazytime", "nolazytime", "sync", "async", "dirsync", "iversion",
+    "noiversion", "mand", "nomand", "silent", "loud",
 }  # fmt: skip
+_SPELLINGS = {"ro": "read-only"}
 
 
 def mount_arguments(model: str, directory: str, options: str) -> list[str]:
@@ -17,7 +22,10 @@ def mount_arguments(model: str, directory: str, options: str) -> list[str]:
     for option in filter(None, options.split(",")):
         name, equals, value = option.partition("=")
         if name not in _GENERIC and not name.lower().startswith("x-"):
-            arguments.append(f"--{name.replace('_', '-')}{equals}{value}")
+            flag = "--" + _SPELLINGS.get(name, name).replace("_", "-")
+            if not any(flag in parameter.opts for parameter in mount.params):
+                raise click.ClickException(f"kvfs has no option {name}: see kvfs mount --help")
+            arguments.append(f"{flag}{equals}{value}")
     return [*arguments, "--", directory]
 
 

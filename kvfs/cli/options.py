@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-import platformdirs
 
 from kvfs.engine.settings import CACHE_TYPES, DEFAULT_MAX_CONTEXT, Settings
 from kvfs.errors import BadInput
@@ -36,8 +35,7 @@ def _flag(name: str, explanation: str) -> Decorator:
 cache_dir_option = _option(
     "--cache-dir",
     type=click.Path(resolve_path=True),
-    default=platformdirs.user_cache_dir("kvfs"),
-    help="Where files and state are kept.",
+    help="Where files and state are kept.  [default: $XDG_STATE_HOME/kvfs]",
 )
 
 _CACHE_TYPE = {"type": click.Choice(list(CACHE_TYPES)), "default": Settings.cache_type_k}
@@ -48,6 +46,7 @@ _MOUNT_OPTIONS = (
     _flag("--foreground", "Stay attached instead of going to the background."),
     _flag("--no-page-cache", "Keep state out of the kernel's page cache."),
     _flag("--allow-other", "Let other users in, as file modes permit."),
+    _flag("--read-only", "Refuse every change through the mount."),
     _option("--port", type=click.IntRange(1, 65535), help="Serve the OpenAI API on this port."),
     _option("--host", default="127.0.0.1", help="Any but loopback needs --api-key."),
     _option("--api-key", help="The Bearer token that HTTP clients must send."),

@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvfs.cli.client import report, require_mount
+from kvfs.cli.client import printable, report, require_mount
 from kvfs.cli.sharing import Branch, sharing_tree
 from kvfs.prefixes.names import OVERVIEW
 from kvfs.sizes import format_size
@@ -93,7 +93,7 @@ def _work(work: list[dict[str, Any]]) -> Table:
         if job["generated"]:
             progress = f"generated {job['generated']:,}"
         bar = ProgressBar(job["total"] or 1, job["done"], width=24)
-        table.add_row(_plain(job["name"]), bar, progress)
+        table.add_row(Text(printable(job["name"])), bar, progress)
     if len(work) > _MOST_BARS:
         table.add_row(Text(f"and {len(work) - _MOST_BARS:,} more", "dim"))
     return table
@@ -132,7 +132,7 @@ def tree_rows(
         if prefix := branch.prefix:
             state = Text(prefix["state"], _COLOURS.get(prefix["state"].split()[0], ""))
             state.append(", pinned" if prefix["pinned"] else "")
-            name = Text(guide) + _plain(prefix["path"])
+            name = Text(guide + printable(prefix["path"]))
             rows = [(name, f"{prefix['tokens']:,}", format_size(branch.size), state)]
         else:
             share = room - 1 - min(after, room // 2)  # leave the others some rows
@@ -144,8 +144,3 @@ def tree_rows(
                 rows += tree_rows(branch.children, share, below)
         room -= len(rows)
         yield from rows
-
-
-def _plain(name: str) -> Text:
-    """A user's name, which must not be read as markup or steer the terminal."""
-    return Text("".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in name))

@@ -8,17 +8,23 @@ from pathlib import Path
 
 import click
 
-from kvfs.cli.client import report, require_mount
+from kvfs.cli.client import printable, report, require_mount
 from kvfs.daemon import mounts
 from kvfs.errors import Failed
-from kvfs.prefixes.names import STATS
+from kvfs.prefixes.names import OVERVIEW, STATS
 from kvfs.processes import has_ended
 
 
 def unmount(directory: Path, timeout: float) -> None:
     require_mount(directory)
+    asks: list[str] = []
     if not mounts.is_dead(directory):
-        _wait_for_uploads(directory, timeout)
+        deadline = time.monotonic() + timeout
+        if _wait_for(directory, "pending_asks", "Answering", deadline):
+            asks = report(directory, OVERVIEW)["asks"]
+        if left := _wait_for(directory, "remote_pending_uploads", "Uploading", deadline):
+            message = f"{left} blobs were not uploaded: touch their sources after the next mount"
+            click.echo(message, err=True)
         daemon = report(directory, STATS)["pid"]
         with suppress(ProcessLookupError):
             os.kill(daemon, signal.SIGTERM)
@@ -28,26 +34,29 @@ def unmount(directory: Path, timeout: float) -> None:
         error = mounts.detach(directory)
         if mounts.filesystem_at(directory) == mounts.FILESYSTEM:
             raise Failed(error)
+    if asks:
+        for ask in asks:
+            click.echo(f"{printable(ask)} was not answered", err=True)
+        raise Failed("unmounted after the timeout: write those asks again after the next mount")
 
 
-def _wait_for_uploads(directory: Path, timeout: float) -> None:
+def _wait_for(directory: Path, counter: str, activity: str, deadline: float) -> int:
+    """Wait for one of the daemon's counts to reach zero. Returns what is left."""
+
     def pending() -> int:
-        return int(report(directory, STATS)["remote_pending_uploads"])
+        return int(report(directory, STATS)[counter])
 
     if not (left := pending()):
-        return
+        return 0
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console, deadline, total = Console(stderr=True), time.monotonic() + timeout, left
+    console, total = Console(stderr=True), left
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Uploading", total=total)
+        bar = progress.add_task(activity, total=total)
         while left and time.monotonic() < deadline:
             time.sleep(0.1)
             total = max(total, left := pending())
             progress.update(bar, total=total, completed=total - left)
-    if left:
-        click.echo(
-            f"{left} blobs were not uploaded: touch their sources after the next mount", err=True
-        )
+    return left

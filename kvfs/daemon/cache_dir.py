@@ -25,8 +25,7 @@ class CacheDirectory:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._refuse_foreign()
-            self._lock = os.open(root, os.O_RDONLY)
-            self._acquire()
+            self._lock = lock(root)
             self.database = Database(root / DATABASE)
             root.chmod(0o700)
         except OSError as error:
@@ -73,20 +72,24 @@ class CacheDirectory:
                 "restore it from a backup, or choose an empty --cache-dir"
             )
 
-    def _acquire(self) -> None:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while True:
-            with suppress(BlockingIOError):
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            holder = "another kvfs"
-            with suppress(OSError):
-                holder = (self.root / "lock").read_text(errors="replace") or holder
-            if holder != _STOPPING and time.monotonic() > deadline:
-                raise CannotStart(
-                    f"{self.root} is in use by {holder}: stop that, or choose another --cache-dir"
-                )
-            time.sleep(0.02)
-
     def _announce(self, holder: str) -> None:
         with suppress(OSError):  # the disk may be full
             (self.root / "lock").write_text(holder, errors="replace")
+
+
+def lock(root: Path) -> int:
+    """Returns a descriptor that holds a cache directory for this process until it is closed."""
+    directory, deadline = os.open(root, os.O_RDONLY), time.monotonic() + _GRACE_SECONDS
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return directory
+        holder = "another kvfs"
+        with suppress(OSError):
+            holder = (root / "lock").read_text(errors="replace") or holder
+        if holder != _STOPPING and time.monotonic() > deadline:
+            os.close(directory)
+            raise CannotStart(
+                f"{root} is in use by {holder}: stop that, or choose another --cache-dir"
+            )
+        time.sleep(0.02)

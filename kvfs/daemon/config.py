@@ -15,6 +15,7 @@ class Config:
     quota: int | None
     page_cache: bool
     allow_other: bool
+    read_only: bool
     chat_template_file: str | None
     port: int | None
     host: str

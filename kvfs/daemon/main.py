@@ -113,7 +113,9 @@ class _Daemon:
             self._stop.set()
 
         point, source = Path(config.directory), config.engine.model
-        with session.mounted(point, source, allow_other=config.allow_other):
+        with session.mounted(
+            point, source, allow_other=config.allow_other, read_only=config.read_only
+        ):
             # libfuse has just forked, which leaves each page of the context to fault at its next
             # write. That would triple the first restore, so it is done with here.
             await self._engine.run(self._engine.context.clear)

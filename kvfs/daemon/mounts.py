@@ -28,6 +28,11 @@ def filesystem_at(directory: Path) -> str | None:
     return found
 
 
+def mount_around(path: Path) -> Path:
+    """The kvfs mount point that a path is in, or else the path."""
+    return next((p for p in (path, *path.parents) if filesystem_at(p) == FILESYSTEM), path)
+
+
 def is_dead(directory: Path) -> bool:
     try:
         os.statvfs(directory)  # unlike stat, never answered from the kernel's cache

@@ -23,11 +23,15 @@ class Session:
         self._operations = Operations(library)
 
     @contextmanager
-    def mounted(self, directory: Path, source: str, *, allow_other: bool) -> Iterator[None]:
+    def mounted(
+        self, directory: Path, source: str, *, allow_other: bool, read_only: bool
+    ) -> Iterator[None]:
         name = source.replace("\\", "\\\\").replace(",", "\\,")
         options = {"default_permissions", "auto_unmount", "subtype=kvfs", f"fsname={name}"}
         if allow_other:
             options.add("allow_other")
+        if read_only:
+            options.add("ro")
         try:
             pyfuse3.init(self._operations, str(directory), options)
         except RuntimeError:

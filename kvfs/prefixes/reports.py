@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from kvfs.engine.settings import Mode
+from kvfs.prefixes.answers import Ask
 from kvfs.prefixes.asks import Asks
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.names import PIN, SOURCES, answer_name, ask_name, is_answer
@@ -98,13 +99,13 @@ class Reports:
             sizes[blob.fingerprint] += blob.size
         prefixes = [(folder, prefix) for folder in folders if (prefix := folder.live_prefix)]
         work = [_progress("HTTP request", job) for job in requests]
+        asks: dict[str, Ask] = {}
         for folder, prefix in prefixes:
             path = prefix.directory.path or "."
             if prefix.prefill and prefix.prefill.job:
                 work.append(_progress(path, prefix.prefill.job))
-            for ask in folder.asks.values():
-                if ask.answer.job:
-                    work.append(_progress(f"{path}/{ask_name(ask.answer_name)}", ask.answer.job))
+            asks |= {f"{path}/{ask_name(name)}": ask for name, ask in folder.asks.items()}
+        work += [_progress(name, ask.answer.job) for name, ask in asks.items() if ask.answer.job]
         return {
             "model": self.model(),
             "stats": self.stats(),
@@ -114,6 +115,7 @@ class Reports:
             "other_models": {ours.difference(other): size for other, size in sizes.items()},
             "prefixes": [self._summary(folder, prefix) for folder, prefix in prefixes],
             "work": work,
+            "asks": list(asks),
         }
 
     def _summary(self, folder: Folder, prefix: Prefix) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Audit:
 def audit(disk: Disk, held: Set[Key]) -> Audit:
     """Every blob is whole, correctly named and held, and no temporary file remains."""
     found = Audit()
-    for name in sorted(path.name for path in disk.blobs.glob("*")):
+    for name in sorted(disk.names()):
         try:
             head, _ = disk.read_head(name)
             disk.read(head.label.key)

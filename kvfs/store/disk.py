@@ -17,6 +17,9 @@ from kvfs.store.keys import Fingerprint, Key, Label
 # Small enough to be checksummed while it is still in the processor's cache, and to keep
 # the kernel reading ahead.
 _READ_BYTES = 256 * KIB
+# Tells backup programs to skip the directory. The signature is the standard's.
+_TAG_NAME = "CACHEDIR.TAG"
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# kvfs can compute these files again.\n"
 
 
 class Disk:
@@ -31,6 +34,14 @@ class Disk:
             directory.mkdir(mode=0o700, exist_ok=True)
         for path in self.temporaries.iterdir():
             path.unlink()
+        with suppress(OSError):  # the disk may be full
+            if not (tag := self.blobs / _TAG_NAME).exists() or tag.read_bytes() != _TAG.encode():
+                tag.write_text(_TAG)
+
+    def names(self) -> list[str]:
+        """Of the files that should be blobs. A restored backup has no such directory."""
+        names = os.listdir(self.blobs) if self.blobs.exists() else []
+        return [name for name in names if name != _TAG_NAME]
 
     def path(self, key: Key) -> str:
         return f"{self.blobs}/{key.hex()}"

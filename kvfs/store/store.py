@@ -176,7 +176,7 @@ class Store:
         self.suspects.close()
 
     def _scan(self) -> None:
-        for name in os.listdir(self.disk.blobs):
+        for name in self.disk.names():
             try:
                 head, stat = self.disk.read_head(name)
             except BadBlob:

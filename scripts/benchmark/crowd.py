@@ -23,7 +23,7 @@ def crowd(bench):
             text = f"{number:06d}{body}"
             write_export(exports / str(number), fingerprint, text, text.encode(), [bytes(999)] * 10)
         full.sh(f"cp -r {exports} .", 3600)
-        assert len(os.listdir(full.cache / "blobs")) == 10 * count
+        assert len(full.blobs()) == 10 * count
         full.restart()
         os.sync()
         size = f"{count:,} prefixes"

@@ -40,7 +40,7 @@ def restore(bench):
 
             def ours(prepare=prepare):
                 m.restart()
-                prepare(*(m.cache / "blobs").iterdir())
+                prepare(*m.blobs())
                 first_token(m, "document", " So")
                 assert m.stat("restored_tokens") == length
                 return 1000 * m.stat("restore_seconds")

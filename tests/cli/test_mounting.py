@@ -196,3 +196,29 @@ def test_the_shell_completes_commands_and_options():
     assert complete("un") == ["plain,unmount"]
     assert complete("mount", "--q") == ["plain,--quota"]
     assert complete("status", "/mn") == ["dir,/mn"]
+
+
+def test_unmount_waits_for_asks_and_names_those_that_it_gives_up(mount):
+    m = mount()
+    m.write("a", text(300))
+    (m / "a/options.json").write_text('{"max_tokens": 400}')
+    m.sh("for n in {1..6}; do echo $n > a/$n.ask; done")
+    assert kvfs("unmount", m.path).returncode == 0
+    m.restart()
+    assert m.cold.agrees(text(300) + "6\n", (m / "a/6.answer").read_text(), 400)
+    assert [len((m / f"a/{n}.answer").read_text()) for n in range(1, 7)] == [400] * 6
+    m.sh("""cd a; echo '{"max_tokens": 30000}' > options.json; echo Q > 1.ask""")
+    done = kvfs("unmount", m.path, "--timeout", 0.2)
+    assert (done.returncode, done.stderr.splitlines()[0]) == (1, "a/1.ask was not answered")
+    assert "1.ask: kvfs stopped before it was answered" in m.restart().status("a")
+
+
+def test_the_fstab_helper_takes_generic_options_and_honours_ro(m):
+    def helper(options):
+        command = [BIN / "mount.kvfs", model_path(m.model), m.path, "-o", options]
+        env = ENV | {"KVFS_CACHE_DIR": str(m.cache)}
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+    assert_refused(helper("rw,colour=red"), "kvfs has no option colour")
+    assert helper("ro,lazytime,nodiratime,sync").returncode == 0
+    assert "Read-only file system" in m.try_sh("mkdir a").stderr

@@ -63,3 +63,9 @@ def test_a_thousand_forks_of_forks_make_one_ladder():
         branch, leaf = branch.children
         assert (leaf.size, leaf.prefix["used"]) == (1, number)
     assert branch.size == 11
+
+
+def test_status_works_from_inside_a_prefix(mount):
+    m = mount()
+    m.write("docs/a", text(100))
+    assert "docs/a" in m.sh("cd docs/a; kvfs status .")

@@ -69,7 +69,7 @@ def test_a_crash_at_every_step(mount, tmp_path, operation):
 
 def lose_power(m, since, rng):
     """What was never synced may be empty, cut short or garbled."""
-    for path in (m.cache / "blobs").iterdir():
+    for path in m.blobs():
         if path.stat().st_mtime >= since and rng.random() < 0.7:
             data = path.read_bytes()
             cut = rng.randrange(len(data))

@@ -10,7 +10,7 @@ from tests.support import fails_with, text
 
 WAYS = {
     "SIGTERM": "kill {pid}",
-    "kvfs unmount": "kvfs unmount {path}",
+    "kvfs unmount": "! kvfs unmount --timeout 0 {path} 2> /dev/null",
     "umount": "fusermount3 -u {path}",  # what umount does, for a user who is not root
 }
 

@@ -48,14 +48,14 @@ def test_a_turn_pays_only_for_its_message_and_writes_at_most_2_checkpoints(serve
     known = len(m.cold.tokenize(chatml(history, generation_prompt=False)))
     written = []
     for question, least in (text(200, 3), known), (text(200, 3), known + 210), ("Other", known):
-        before = set(os.listdir((m.restart() if restart else m).cache / "blobs"))
+        before = set((m.restart() if restart else m).blobs())
         messages = [*history, turn("user", question)]
         response = m.chat(messages)
         assert cached(response) >= least
         assert m.cold.agrees(chatml(messages), said(response))
         m.settle()
-        new = set(os.listdir(m.cache / "blobs")) - before
-        kinds = [parse_head((m.cache / "blobs" / name).read_bytes()).label.kind for name in new]
+        new = set(m.blobs()) - before
+        kinds = [parse_head(path.read_bytes()).label.kind for path in new]
         written.append(kinds.count(Kind.CHECKPOINT))
     first, repeated, other = written
     assert repeated == 0
@@ -275,3 +275,21 @@ def test_a_template_that_refuses_messages_says_why(serve, tmp_path):
     asked = [turn("user", text(500))]
     m.write("b", json.dumps(asked), "messages.json")
     assert cached(m.chat(asked)) >= 500
+
+
+def test_a_conversation_that_stores_no_chunk_of_its_own_leaves_no_directory(serve):
+    m = serve("tiny-dense", "--parallel", 1)
+    m.write("pinned", SYSTEM["content"], "system")
+    m.sh("touch pinned/pin")
+    m.set_quota(m.stat("used_bytes"))
+    for number in range(5):
+        m.chat([SYSTEM, turn("user", f"Task {number}")])
+    wait_until(lambda: os.listdir(m / "auto") == [])
+    m.set_quota("1G")
+    m.sh(
+        """cd pinned; echo '{"max_tokens": 30000}' > options.json; echo Q > ask; head -c1 answer"""
+    )
+    request = {"messages": [SYSTEM, turn("user", "Impatient")], "stream": True}
+    with httpx.stream("POST", f"{m.url}/v1/chat/completions", json=request):
+        wait_until(lambda: os.listdir(m / "auto"))
+    wait_until(lambda: os.listdir(m / "auto") == [])

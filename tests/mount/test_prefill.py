@@ -35,7 +35,7 @@ def test_a_prompt_that_shares_2900_of_3000_tokens_computes_100_and_stores_one_ch
     m.restart()
     m.write("b", first[:2900] + "#" * 100)
     assert (m.last("b")["reused_tokens"], m.last("b")["computed_tokens"]) == (2900, 100)
-    assert len(os.listdir(m.cache / "blobs")) == 12 + 1
+    assert len(m.blobs()) == 12 + 1
     assert m.meta("b")["exclusive_bytes"] == (m / "b/chunks/000011.kv").stat().st_size
     m.assert_answers("b", first[:2900] + "#" * 100)
 
@@ -176,7 +176,7 @@ def test_an_open_source_is_asked_as_it_reads_now(mount):
 
 def test_no_page_cache_leaves_no_state_in_memory(mount):
     def resident(m):
-        command = ["fincore", "-bno", "RES", *(m.cache / "blobs").iterdir()]
+        command = ["fincore", "-bno", "RES", *m.blobs()]
         return sum(map(int, subprocess.check_output(command).split()))
 
     usual, frugal = mount(), mount("tiny-dense", "--no-page-cache")

@@ -28,7 +28,7 @@ def test_deleting_frees_what_is_not_shared_and_then_everything(mount):
     assert (m.stat("used_bytes"), m.status("a")) == (shared, "ready")
     m.sh("find a c -delete")
     assert m.stat("used_bytes") == 0
-    assert os.listdir(m.cache / "blobs") == []
+    assert m.blobs() == []
     assert os.listdir(m.path) == [".kvfs"]
 
 
@@ -85,7 +85,16 @@ def test_ordinary_files_behave_and_survive_a_restart(mount):
         (m / ".kvfs").rename(m / "elsewhere")
 
 
-@pytest.mark.parametrize("way", ["mv {} a", "rsync -a {}/ a", "mkdir a; cp {}/[mst]* {}/prompt a"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "mv {} a",
+        "rsync -a {}/ a",
+        "mkdir a; cp {}/[mst]* {}/prompt a",
+        "mkdir {}/chunks; mv {} a",
+        "mkdir -p a/chunks; rmdir a/chunks; cp {}/[mst]* {}/prompt a",
+    ],
+)
 def test_a_users_files_with_reserved_names_are_set_aside(mount, tmp_path, way):
     m, files = mount(), {"status": "error: mine\n", "tokens": "100\n101\n", "meta.json": "{}"}
     (tmp_path / "own").mkdir()
@@ -96,6 +105,15 @@ def test_a_users_files_with_reserved_names_are_set_aside(mount, tmp_path, way):
     assert m.restart().status("a") == "ready"
     assert {name: (m / f"a/{name}.orig").read_text() for name in files} == files
     assert (m / "a/status.orig.orig").read_text() == "later\n"
+
+
+def test_a_file_that_is_put_in_the_control_directory_is_kept_or_refused(mount):
+    m = mount()
+    for name in "status", "stats.json", "model.json":
+        m.sh(f"echo {name} > notes; mv notes .kvfs/{name}")
+        assert (m / f".kvfs/{name}.orig").read_text() == f"{name}\n"
+    assert m.try_sh("echo mine > notes; mv notes .kvfs/quota").returncode != 0
+    assert (m / "notes").read_text() == "mine\n"
 
 
 def test_files_can_be_mapped_and_take_any_time(mount):

@@ -5,7 +5,12 @@ import json
 import os
 import random
 import subprocess
+import sys
+import tarfile
+import time
 from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
 
 import pytest
 
@@ -70,7 +75,7 @@ def flip_byte(path, offset):
 def blob_file(mount, prefix, name):
     """The file in the cache directory that the mount shows under a name."""
     shown = (mount / prefix / "chunks" / name).read_bytes()
-    return next(path for path in (mount.cache / "blobs").iterdir() if path.read_bytes() == shown)
+    return next(path for path in mount.blobs() if path.read_bytes() == shown)
 
 
 def said(response):
@@ -87,6 +92,45 @@ def scripted(reply):
 
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="it mounts filesystems, which needs root")
+
+# How to start a daemon that sees its callers' pids, and one to which they are all 0.
+CONTAINED = [sys.executable, Path(__file__).with_name("contained.py"), BIN / "kvfs"]
+with_and_without_pids = pytest.mark.parametrize(
+    "command",
+    [pytest.param(None, id="pids"), pytest.param(CONTAINED, id="pid 0", marks=needs_root)],
+)
+
+
+def read_answer(path, seconds=3):
+    """An answer may be hidden for 2 seconds from a caller that looks like a copier."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return path.read_text()
+        except FileNotFoundError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def untar(files, root, target, stall_before=None, seconds=0):
+    """Extract files from under `root` with tar, in this order, from a stream that may stall."""
+    archive, stall = BytesIO(), 0
+    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as writer:
+        for path in files:
+            stall = archive.tell() if path == stall_before else stall
+            writer.add(path, path.relative_to(root))
+    target.mkdir(exist_ok=True)
+    with subprocess.Popen(["tar", "-b1", "-xC", target], stdin=subprocess.PIPE, bufsize=0) as tar:
+        tar.stdin.write(archive.getvalue()[:stall])
+        time.sleep(seconds)
+        tar.communicate(archive.getvalue()[stall:])
+    if tar.returncode:
+        raise subprocess.CalledProcessError(tar.returncode, "tar")
+
+
+def files_in(directory):
+    return sorted(path for path in directory.rglob("*") if path.is_file())
 
 
 def kvfs(*arguments, env=None, within=()):
