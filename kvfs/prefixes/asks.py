@@ -143,11 +143,8 @@ class Asks:
 
     def _judge(self, folder: Folder, ask: Ask) -> None:
         old = folder.directory.children.get(ask.answer_name)
-        if (
-            old
-            and not self._files[old].writers
-            and folder.pairs.are_listed_together(old, _seal(ask))
-        ):
+        # A copy keeps even an answer to an earlier source, so this need not wait for the rest.
+        if old and self._is_vouched_for(folder, ask, old) and folder.pairs.came_alike(old):
             return self._keep(folder, ask, old)
         self._held_up.pop(ask, None)
         ask.waiting_for = (
@@ -177,10 +174,14 @@ class Asks:
         if (old := folder.directory.children.get(ask.answer_name)) is None:
             return False
         receipt = Receipt(seal(old.digest), _seal(ask), self._context(folder))
-        if folder.pairs.came_together(old, folder.copy):
+        if folder.pairs.came_in(folder.copy, old):
             self._tree.set_receipt(old, str(receipt).encode())
             return True
-        return ask.put and receipt_of(old) == receipt
+        return receipt_of(old) == receipt and (ask.put or self._is_vouched_for(folder, ask, old))
+
+    def _is_vouched_for(self, folder: Folder, ask: Ask, answer: Node) -> bool:
+        whole = ask.question is not None and not self._files[answer].writers
+        return whole and folder.pairs.are_listed_together(answer, _seal(ask))
 
     def _is_plainly_stale(self, folder: Folder, ask: Ask) -> bool:
         """Whether the answer in place can go before the ask is whole.
@@ -202,7 +203,7 @@ class Asks:
             return
         receipt = receipt_of(old)
         replaceable = receipt and not (ask.put and receipt.context == UNRECORDED)
-        if replaceable and not self._files[old].writers:
+        if replaceable and not (self._files[old].writers or self._is_vouched_for(folder, ask, old)):
             self._tree.remove(old)
             self._services.announce(folder.directory, old.name)
         else:

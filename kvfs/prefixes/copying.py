@@ -3,7 +3,7 @@
 A program that copies a prefix and a script that writes one make the same calls, and need opposite
 things: a copy should start no work, and cp fails if a name that it is about to create is there.
 
-    ENDED --a sign--> SUSPECTED --evidence--> PROVEN --quiet, exit, a rewrite or a wait--> ENDED
+    ENDED --a sign--> SUSPECTED --evidence--> PROVEN --quiet, exit, or a last call--> ENDED
 
 A sign is a guess, so a suspected copy may only hide names from the copier and put work off.
 Skipping an ask or dropping a file takes evidence, which evidence.py finds in the files' content.
@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
-from kvfs.prefixes.names import CHUNKS, IN_PREFIX, SOURCES, answer_name, is_answer
+from kvfs.prefixes.names import CHUNKS, IN_PREFIX, SOURCES, TOKENS, answer_name, is_answer
 from kvfs.processes import Process
 
 QUIET_SECONDS = 1.8  # with a tick to notice it, what is hidden appears within 2 seconds
@@ -34,7 +34,7 @@ class Act(StrEnum):
     CREATE = auto()  # a name that must not exist yet: O_EXCL, or a link
     WRITE = auto()  # a name in any other way
     GO_ON = auto()  # with something that it has begun
-    BACKDATE = auto()
+    BACKDATE = auto()  # a file, or with no name the directory
     REMOVE = auto()  # one of the daemon's names
     PROVE = auto()  # by bringing evidence
     WAIT = auto()  # for a result
@@ -57,6 +57,7 @@ class Copy:
     proven: bool = False
     brought: frozenset[str] = frozenset()  # of the sources' names and the daemon's
     last_write: float = 0.0
+    finished: bool = False  # its copier has said that no more files will come
     # Who made the directory, until it has shown that it is no copier, and whether it makes names
     # that must not exist yet. Such a copier does not look before it creates.
     maker: int | None = None
@@ -77,7 +78,7 @@ class Copy:
         """Whether its end is the time to compute what is missing."""
         return not self.brought.isdisjoint((*SOURCES, CHUNKS))
 
-    def includes(self, pid: int) -> bool:
+    def includes(self, pid: int | None) -> bool:
         return self.going and pid in self.copiers
 
     def is_blind(self, pid: int) -> bool:
@@ -97,8 +98,10 @@ class Copy:
             return Copy(maker=pid)
         if act is Act.REMOVE:
             return replace(self, removed=self.removed | {(pid, name)}, last_write=now)
-        if program not in TOOLS and self._is_given_up(call):
-            return replace(self.ended(), maker=None, copiers=frozenset())
+        if program not in TOOLS and self._is_finished_by(call):
+            if act is Act.BACKDATE and pid == 0:  # it may be rsync, with the chunks still to send
+                return replace(self, finished=True)
+            return replace(self.ended(), maker=None, finished=True)
         copy = self._noting_style(call)
         if act is Act.WAIT or not (copy.includes(pid) or copy._is_sign(call)):
             return copy
@@ -112,10 +115,14 @@ class Copy:
         maker = self.maker if self.brought.isdisjoint(SOURCES) else None
         return replace(self, phase=Phase.ENDED, maker=maker, removed=frozenset())
 
-    def _is_given_up(self, call: Call) -> bool:
-        """No copy waits for a result, or writes a source twice. Nor does a stranger write one."""
+    def _is_finished_by(self, call: Call) -> bool:
+        """A copier dates the directory last. None waits for a result, or writes a source twice."""
         pid = call.process.pid
+        if call.act is Act.BACKDATE and not call.name:
+            return self.includes(pid)
         if call.act is Act.WAIT:
+            if pid == 0 and call.name == TOKENS:  # rsync opens what it is about to replace
+                return False
             return self.includes(pid) or (pid == self.maker and not self.going)
         if not (self.going and call.name in SOURCES and call.act in (Act.CREATE, Act.WRITE)):
             return False
@@ -147,9 +154,9 @@ class Copy:
 
     def _joined(self, call: Call) -> "Copy":
         act, name, (pid, _), now = call
-        same = self.going or pid in self.copiers
+        same = self.going or (pid in self.copiers and not self.finished)
         copy = (
-            self if same else replace(self, copiers=frozenset(), proven=False, brought=frozenset())
+            self if same else Copy(maker=self.maker, exclusive=self.exclusive, removed=self.removed)
         )
         proven = copy.proven or act is Act.PROVE
         return replace(
@@ -159,6 +166,7 @@ class Copy:
             proven=proven,
             brought=copy.brought | ({name} & {*SOURCES, *IN_PREFIX}),
             last_write=now,
+            finished=False,
         )
 
 

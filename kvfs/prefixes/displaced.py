@@ -17,6 +17,7 @@ class Displaced:
     def __init__(self, services: Services, directory: Node) -> None:
         self._services = services
         self._directory = directory
+        self.latest: dict[str, Node] = {}  # the last file that came under each name
         self._doubtful: dict[str, Node] = {}  # by the report's name that each came under
         self._vouchers: dict[str, Meta] = {}  # for the reports that have not followed it yet
 
@@ -30,6 +31,7 @@ class Displaced:
         """Drop or set aside a node that has, or was to get, one of the daemon's names."""
         if name in REPORTS and stat.S_ISREG(node.access.mode):
             self._doubtful[name] = node
+        self.latest[name] = node
         self._move_aside(node, name)
         self.review()
         self._drop_if_twin(node)

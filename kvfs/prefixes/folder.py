@@ -65,6 +65,12 @@ class Folder:
         waits = self.copy.going and self.copy.brings_state
         return waits and bool(self.prefix and not self.prefix.ready)
 
+    def has_judged(self, answer: str) -> bool:
+        """Whether an answer's ask is here, and waits for nothing."""
+        name = names.ask_name(answer)
+        waits = answer in self.asks or name in self.sourceless_asks
+        return name in self.directory.children and not waits
+
     def report(self, name: str, problem: str | None) -> None:
         """Set or clear a line of `status`."""
         self.problems.pop(name, None)

@@ -11,7 +11,7 @@ from kvfs.prefixes.asks import UNANSWERED, Asks
 from kvfs.prefixes.copying import TOOLS, Act, Call, Copy, Phase
 from kvfs.prefixes.evidence import as_meta
 from kvfs.prefixes.folder import Folder
-from kvfs.prefixes.names import META, OPTIONS, SOURCES, answer_name, ask_name, is_answer
+from kvfs.prefixes.names import META, OPTIONS, SOURCES, answer_name, is_answer
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
 from kvfs.processes import Process, has_ended
@@ -133,19 +133,15 @@ class Folders:
             self._copying.add(folder)
         else:
             self._copying.discard(folder)
+        if copy.finished and not before.finished:
+            folder.pairs.expect_no_more()
         if before.going and not copy.going:
             self._restless.add(folder)
+            folder.displaced.latest.clear()
             if before.brings_state:
                 folder.complete_copy()
             self._asks.follow_all(folder)
-            # An answer that came without its ask stays brought, since the copy may have stalled.
-            for name in [name for name in folder.pairs.brought if is_answer(name)]:
-                if (
-                    folder.source
-                    and name not in folder.asks
-                    and ask_name(name) in folder.directory.children
-                ):
-                    folder.pairs.forget(name)
+            folder.pairs.forget_judged(folder.has_judged)
 
     # Time
 

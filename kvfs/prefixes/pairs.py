@@ -1,5 +1,6 @@
 """Which asks and answers have been brought to a directory, and which of them belong together."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfs.files.tree import Node
@@ -24,9 +25,12 @@ def listed_receipt(answer: Node, ask: Node | None) -> Receipt:
 
 
 class Coming(NamedTuple):
-    pid: int
+    """How a file came."""
+
+    pid: int | None  # None once that copy is finished
     exclusive: bool
     again: bool
+    expects_room: bool  # whether its writer would stumble over a pending answer
 
 
 class Pairs:
@@ -38,13 +42,13 @@ class Pairs:
         self._receipts: dict[str, str | None] | None = None
 
     def bring(self, name: str, pid: int, *, exclusive: bool) -> None:
-        self.brought[name] = Coming(pid, exclusive, again=name in self.brought)
+        self.brought[name] = Coming(pid, exclusive, name in self.brought, exclusive)
 
     def make_way(self, answer: str, pid: int) -> None:
         """A process means to write a pending answer, which must be out of its sight for that."""
         name = ask_name(answer)
-        came = self.brought.get(name)
-        self.brought[name] = Coming(pid, True, again=came is None or came.again or came.pid != pid)
+        came = self.brought.get(name, Coming(pid, False, True, True))
+        self.brought[name] = came._replace(pid=pid, expects_room=True)
 
     def vouch(self, meta: Meta) -> None:
         self._receipts = meta.answers
@@ -57,17 +61,32 @@ class Pairs:
 
     def are_listed_together(self, answer: Node, ask: str) -> bool:
         """Whether a brought meta.json names this answer as that of an ask, given by its seal."""
-        receipt, arrival = self.receipt_for(answer), self.brought.get(ask_name(answer.name))
-        return bool(receipt and receipt.ask == ask and not (arrival and arrival.again))
+        receipt, came = self.receipt_for(answer), self.brought.get(ask_name(answer.name))
+        return bool(receipt and receipt.ask == ask and came and not came.again)
 
-    def came_together(self, answer: Node, copy: Copy) -> bool:
+    def came_alike(self, answer: Node) -> bool:
+        """A guess, which can only speak against a pair: whether one writer made both files."""
+        first, second = map(self.brought.get, (answer.name, ask_name(answer.name)))
+        return bool(first and second and first.pid is not None and first[:2] == second[:2])
+
+    def came_in(self, copy: Copy, answer: Node) -> bool:
         """Where no receipt can tell: whether one proven copy wrote both files, once each."""
         if self._receipts is not None and self._receipts.get(answer.name, "") is not None:
             return False
-        first, second = map(self.brought.get, (answer.name, ask_name(answer.name)))
-        if not (copy.proven and first and second) or first.again or second.again:
+        if not (copy.proven and self.came_alike(answer)):
             return False
-        return first.pid == second.pid and first.pid in copy.copiers
+        first, second = self.brought[answer.name], self.brought[ask_name(answer.name)]
+        return first.pid in copy.copiers and not (first.again or second.again)
+
+    def forget_judged(self, is_judged: Callable[[str], bool]) -> None:
+        """An answer that still lacks its ask stays brought, since its copy may have stalled."""
+        for name in [name for name in self.brought if is_answer(name) and is_judged(name)]:
+            self.forget(name)
+
+    def expect_no_more(self) -> None:
+        for name, came in self.brought.items():
+            if is_answer(name) and ask_name(name) not in self.brought:
+                self.brought[name] = came._replace(pid=None)
 
     def forget(self, answer: str) -> None:
         self.brought.pop(answer, None)

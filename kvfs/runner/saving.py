@@ -1,7 +1,5 @@
 """Storing a task's state as it is computed. Writes overlap with the next decode."""
 
-from functools import partial
-
 import trio
 
 from kvfs.bell import Bell
@@ -105,10 +103,10 @@ class Saver:
         if not task.job.stores or label.key in self._store.index:
             return
         context, sequence = self._engine.context, task.sequence.id
-        capture = partial(context.save_checkpoint, sequence)
         if label.kind is Kind.CHUNK:
-            capture = partial(context.save_chunk, sequence, label.start, label.end)
-        state = await self._engine.run(capture)
+            state = await self._engine.run(context.save_chunk, sequence, label.start, label.end)
+        else:
+            state = await self._engine.run(context.save_checkpoint, sequence)
         self._writes += 1
         task.writes += 1
         self._buffered += len(state)

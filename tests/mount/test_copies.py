@@ -2,11 +2,12 @@ import os
 import random
 import shutil
 import tarfile
+from contextlib import contextmanager
 
 import pytest
 
 from harness import wait_until
-from tests.support import DENSE_AND_HYBRID, flip_byte, text
+from tests.support import CONTAINED, DENSE_AND_HYBRID, flip_byte, needs_root, text
 
 DOCUMENT = text(1300)
 
@@ -66,6 +67,8 @@ TRIPS = {
     "tar": ("tar cf {out}/set.tar set", "tar xf {out}/set.tar"),
     "tar twice": ("tar cSf {out}/set.tar set", "tar xf {out}/set.tar; tar xf {out}/set.tar"),
     "rsync": ("rsync -a set {out}/", "rsync -a {out}/set .; rsync -a {out}/set ."),
+    "rsync in place": ("rsync -a set {out}/", "rsync -a --inplace {out}/set ."),
+    "rclone": ("cp -r set {out}/", "rclone -q --config '' copy {out}/set set"),
     "rsync all": ("rsync -aH ./ {out}/", "rsync -aH {out}/ ./; rsync -aH {out}/ ./"),
 }
 
@@ -116,6 +119,37 @@ def test_the_order_of_the_files_does_not_matter(mount, exported, tmp_path, model
         assert m.stat("used_bytes") == 0
 
 
+@needs_root
+def test_without_pids_forks_and_most_imports_still_compute_nothing(mount, exported):
+    export, m = exported(), mount(command=CONTAINED)
+    m.sh(f"rsync -a {export}/ a; mkdir b; tar -cC {export} --sort=name . | tar -xC b")
+    m.sh("cp -r a c; cp -al a d")
+    assert idle(m) == (0, 0)
+    for name in "abcd":
+        assert sorted(os.listdir(m / name)) == sorted(os.listdir(export))
+
+
+def test_copytree_imports_in_any_order(mount, exported, monkeypatch):
+    export, m, scandir = exported(), mount(), os.scandir
+
+    @contextmanager
+    def shuffled(path):
+        with scandir(path) as entries:
+            entries = sorted(entries, key=lambda entry: entry.name)
+        random.Random(seed).shuffle(entries)
+        yield sorted(entries, key=lambda entry: entry.name != first)
+
+    for seed, first in enumerate(2 * sorted(os.listdir(export))):  # noqa: B007
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "scandir", shuffled)
+            shutil.copytree(export, m / "a")
+        assert m.meta("a")["cached_tokens"] == len(DOCUMENT)
+        assert sorted(os.listdir(m / "a")) == sorted(os.listdir(export))
+        assert (m / "a/answer").read_text() == (export / "answer").read_text()
+        m.sh("rm -r a")
+    assert m.stat("generated_tokens") == 0
+
+
 def test_chunks_copied_in_by_hand_wait_for_their_source(mount, exported):
     export, m = exported("tiny-hybrid"), mount("tiny-hybrid")
     m.sh(f"mkdir -p a/chunks; cp {export}/chunks/* a/chunks; sleep 0.3; cp {export}/prompt a")
@@ -154,6 +188,8 @@ def test_bad_chunks_are_refused_with_their_cause_and_the_prefix_still_answers(mo
         "chunks/000009.kv: refused: damaged, or not a kvfs blob",
         "ready",
     ]
+    assert (m / "a/chunks.000009.kv.orig").read_text().startswith("not a blob")
+    assert "not permitted" in m.try_sh("echo notes > a/chunks/000000.kv").stderr
     m.assert_answers("a", DOCUMENT)
 
 

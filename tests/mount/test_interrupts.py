@@ -9,6 +9,14 @@ from harness import wait_until
 from tests.support import DENSE_AND_HYBRID, text
 
 LONG = 30000
+# Each opens the file in one thread and closes it in another.
+NODE_WRITER = """exec node -e "fs.promises.writeFile('a/prompt', fs.readFileSync('{}'))" """
+THREADED_WRITER = """exec python3 -c 'if 1:
+    from concurrent.futures import ThreadPoolExecutor
+    with ThreadPoolExecutor() as pool:
+        file = pool.submit(open, "a/prompt", "w").result()
+    file.write(open("{}").read())
+    file.close()'"""
 
 
 @contextmanager
@@ -39,6 +47,8 @@ def stopped(m):
         ("tiny-dense", signal.SIGINT, "exec cp {} a/prompt"),
         ("tiny-hybrid", signal.SIGKILL, "exec cp {} a/prompt"),
         ("tiny-dense", signal.SIGTERM, "{{ cat {}; }} > a/prompt"),
+        ("tiny-dense", signal.SIGINT, NODE_WRITER),
+        ("tiny-dense", signal.SIGKILL, THREADED_WRITER),
     ],
 )
 def test_an_interrupted_writer_is_freed_and_finished_chunks_are_kept(

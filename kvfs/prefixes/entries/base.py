@@ -21,9 +21,10 @@ class Numbering(IntEnum):
     CHUNK = 2
     ARRIVAL = 3
     PENDING = 4
+    COPIED = 5
     # This and those above it, one for each name. cp copies in the order of inodes, and a
     # directory's own names then come before its files, which proves a copy from its start.
-    DERIVED = 5
+    DERIVED = 6
 
     def inode(self, serial: int) -> int:
         return ((serial - 1) % 2**59 << 4) | self

@@ -58,9 +58,12 @@ class ChunkFile(Entry):
         )
 
     async def change(self, change: Change, caller: Caller) -> None:
-        """Keeping the time lets a second rsync skip the file."""
-        if change.mtime_ns is not None:
-            self.blob.mtime_ns, self.blob.ctime_ns = change.mtime_ns, time.time_ns()
+        """Keeping the time lets a second rsync skip the file.
+
+        tar rounds it to seconds. The tar that is reading the original must not see a change.
+        """
+        if change.mtime_ns is not None and change.mtime_ns // 10**9 != self.blob.mtime_ns // 10**9:
+            self.blob.mtime_ns = change.mtime_ns
             with suppress(OSError):
                 path = self.library.services.store.disk.path(self.blob.key)
                 os.utime(path, ns=(change.mtime_ns, change.mtime_ns))
@@ -191,7 +194,7 @@ class ChunkDirectory(Directory):
 
     async def listing(self, caller: Caller) -> Sequence[str]:
         folder = self.folder
-        await until_current(self.library, folder, caller)
+        await until_current(self.library, folder, CHUNKS, caller)
         if folder.prefix:
             await folder.prefix.measure()
         blobs = folder.prefix.blobs() if folder.prefix else []

@@ -17,7 +17,7 @@ from kvfs.prefixes.prompts import Reading
 from kvfs.prefixes.reports import as_json
 from kvfs.processes import Caller
 
-_NAMES = (*names.IN_PREFIX, *names.IN_CONTROL)
+_NAMES = (*dict.fromkeys((*names.IN_PREFIX, *names.IN_CONTROL)),)  # at most 10: see Numbering
 
 
 def derived_inode(folder: Folder, name: str) -> int:
@@ -31,8 +31,8 @@ def derived_attributes(folder: Folder, size: int) -> Attributes:
     return Attributes(access, size, node.mtime_ns, node.ctime_ns)
 
 
-async def until_current(library: Library, folder: Folder, caller: Caller) -> None:
-    library.folders.hear(folder, Act.WAIT, "", caller.process)
+async def until_current(library: Library, folder: Folder, name: str, caller: Caller) -> None:
+    library.folders.hear(folder, Act.WAIT, name, caller.process)
     await folder.until_current(caller.process.pid)
 
 
@@ -134,7 +134,7 @@ class Report(Derived):
 
     async def reader(self, caller: Caller) -> Handle:
         if self.name != names.STATUS:
-            await until_current(self.library, self.folder, caller)
+            await until_current(self.library, self.folder, self.name, caller)
         return await super().reader(caller)
 
     async def content(self) -> bytes:
@@ -148,6 +148,18 @@ class Report(Derived):
         if self.name == names.STATUS:
             return reports.status(self.folder)
         return as_json(reports.meta(prefix)) if prefix else b""
+
+
+class CopiedReport(Report):
+    """A report as the tool that has just overwritten it sees it. rclone checks the size."""
+
+    def __init__(self, library: Library, folder: Folder, name: str, size: int) -> None:
+        super().__init__(library, folder, name)
+        self.inode = Numbering.COPIED.inode(self.inode)
+        self._size = size
+
+    async def attributes(self) -> Attributes:
+        return derived_attributes(self.folder, self._size)._replace(mtime_ns=0)
 
 
 class SourcelessStatus(Report):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from kvfs.errors import Stopped
 from kvfs.files.tree import Access, Node
 from kvfs.prefixes import names
-from kvfs.prefixes.copying import Act
+from kvfs.prefixes.copying import TOOLS, Act
 from kvfs.prefixes.entries.base import Directory, Entry, Handle, refusal
 from kvfs.prefixes.entries.chunks import ChunkDirectory
 from kvfs.prefixes.entries.control import Control
-from kvfs.prefixes.entries.derived import Derived, Report, SourcelessStatus
+from kvfs.prefixes.entries.derived import CopiedReport, Derived, Report, SourcelessStatus
 from kvfs.prefixes.entries.handles import Writer
 from kvfs.prefixes.entries.pending import PendingAnswer
 from kvfs.prefixes.entries.state_file import StateFile
@@ -43,10 +43,15 @@ class TreeDirectory(Stored, Directory):
         entry = self._derived(name)
         if entry is None and name == names.STATUS and folder.sourceless_asks:
             entry = SourcelessStatus(self.library, folder, name)
-        hidden = (
-            entry and folder.copy.hides_anything and folder.copy.hides(name, caller.process.pid)
-        )
-        return None if hidden else entry
+        if entry is None or not folder.copy.hides_anything:
+            return entry
+        pid, program = caller.process
+        if folder.copy.hides(name, pid):
+            return None
+        copied = folder.displaced.latest.get(name) if isinstance(entry, Report) else None
+        if copied and program in TOOLS and folder.copy.includes(pid):
+            return CopiedReport(self.library, folder, name, copied.size)
+        return entry
 
     async def listing(self, caller: Caller) -> Sequence[str]:
         """The source comes last, so whoever copies or removes in this order meets no surprise."""
@@ -78,6 +83,8 @@ class TreeDirectory(Stored, Directory):
 
     async def link(self, entry: Entry, name: str, caller: Caller) -> Entry:
         """Makes an independent copy, so that `cp -al` is a fork."""
+        if isinstance(entry, StoredFile):
+            entry.refuse_if_in_doubt(caller)
         attributes, data = await entry.attributes(), await entry.content()
         tree = self.library.services.tree
         if isinstance(derived := self._derived(name), Derived):
@@ -124,7 +131,7 @@ class TreeDirectory(Stored, Directory):
         if entry.node.path == names.CONTROL:
             raise refusal(errno.EPERM)
         if isinstance(entry, StoredFile):
-            entry.refuse_if_in_doubt()
+            entry.refuse_if_in_doubt(caller)
         await target.receive(entry.node, new_name, caller)
 
     async def receive(self, node: Node, name: str, caller: Caller) -> None:

@@ -32,7 +32,7 @@ class PendingAnswer(Entry):
         """A copier that has brought the ask may be about to create its answer."""
         came = self.folder.pairs.brought.get(ask_name(self.ask.answer_name))
         return bool(
-            came and came.exclusive and self._may_be_copied() and came.pid == caller.process.pid
+            came and came.expects_room and self._may_be_copied() and came.pid == caller.process.pid
         )
 
     async def attributes(self) -> Attributes:

@@ -27,7 +27,7 @@ class StateFile(Derived):
         return derived_attributes(self.folder, size)
 
     async def reader(self, caller: Caller) -> Handle:
-        await until_current(self.library, self.folder, caller)
+        await until_current(self.library, self.folder, self.name, caller)
         prefix = self.folder.live_prefix
         reading = await prefix.read() if prefix else None
         if not (prefix and prefix.ready and isinstance(reading, Reading)):

@@ -4,6 +4,7 @@ import errno
 
 from kvfs.files.tree import Node
 from kvfs.prefixes import names
+from kvfs.prefixes.answers import Ask
 from kvfs.prefixes.copying import Act
 from kvfs.prefixes.entries.base import Attributes, Change, Entry, Handle, Numbering, refusal, writes
 from kvfs.prefixes.entries.handles import Reader, Writer
@@ -38,7 +39,9 @@ class Stored(Entry):
             if folder and folder.source is node:  # whose mode the chunks directory follows
                 library.services.announce(folder.directory, names.CHUNKS)
         if change.mtime_ns is not None:
-            if folder and change.mtime_ns < node.mtime_ns and not node.is_directory:
+            if node.is_directory and change.mtime_ns < node.mtime_ns:
+                library.folders.hear(library.folders[node], Act.BACKDATE, "", caller.process)
+            elif folder and change.mtime_ns < node.mtime_ns:
                 library.folders.hear(folder, Act.BACKDATE, node.name, caller.process)
             tree.set_mtime(node, change.mtime_ns)
             if folder and folder.source is node and not folder.copy.includes(caller.process.pid):
@@ -54,26 +57,33 @@ class StoredFile(Stored):
         self._name = node.name
 
     async def open(self, flags: int, caller: Caller) -> Handle:
-        node, folders = self.node, self.library.folders
-        if node.parent and names.is_answer(node.name) and not writes(flags):
-            folder = folders[node.parent]
-            ask = folder.asks.get(node.name)
-            folders.hear(folder, Act.WAIT, "", caller.process)
-            if ask:
-                await ask.judged.wait()
-        # The kernel may still know a file by the name that it was set aside from.
-        if not node.exists or (node.name != self._name and node.name.endswith(names.ASIDE)):
-            raise refusal(errno.ESTALE)  # it then looks the name up again
+        if not writes(flags) and (ask := self._ask_in_doubt(caller)):
+            await ask.judged.wait()
+        self._refuse_if_stale()
         if not writes(flags):
-            return Reader(self.library, node)
-        return Writer.opening(self.library, node, caller, flags)
+            return Reader(self.library, self.node)
+        return Writer.opening(self.library, self.node, caller, flags)
 
     async def content(self) -> bytes:
-        self.refuse_if_in_doubt()
         return self.library.services.files.content(self.node)
 
-    def refuse_if_in_doubt(self) -> None:
+    def refuse_if_in_doubt(self, caller: Caller) -> None:
         """An answer that may be an earlier ask's must not get away under another name."""
-        node = self.node
-        if node.parent and node.name in self.library.folders[node.parent].asks:
+        if self._ask_in_doubt(caller):
             raise refusal(errno.EBUSY)
+        self._refuse_if_stale()
+
+    def _ask_in_doubt(self, caller: Caller) -> Ask | None:
+        """The ask that has yet to keep or replace this answer, which a caller wants."""
+        node = self.node
+        if node.parent is None or not names.is_answer(node.name):
+            return None
+        folder, name = self.library.folders[node.parent], node.name
+        self.library.folders.hear(folder, Act.WAIT, name, caller.process)
+        return folder.asks.get(name) if folder.directory.children.get(name) is node else None
+
+    def _refuse_if_stale(self) -> None:
+        """The kernel may still know a file by the name that it was removed or set aside from."""
+        node = self.node
+        if not node.exists or (node.name != self._name and node.name.endswith(names.ASIDE)):
+            raise refusal(errno.ESTALE)  # it then looks the name up again

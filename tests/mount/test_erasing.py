@@ -1,0 +1,53 @@
+import random
+import re
+import shutil
+
+from harness import wait_until
+from tests.support import snapshot, text
+
+
+def traces(m, pattern):
+    """Matches in the cache directory's files, as text or as the tiny models' tokens."""
+    files = snapshot(m.cache).values()
+    return {word for data in files for word in re.findall(pattern, data.replace(b"\0", b""))}
+
+
+def test_an_ask_shows_in_no_report_and_goes_with_its_file(mount):
+    m = mount()
+    m.write("a", text(300))
+    (m / "a/options.json").write_text('{"max_tokens": 4}')
+    m.sh("umask 077; echo hunter2 > a/ask; cat a/answer")
+    assert "hunter2" not in m.sh("cat a/meta.json a/status a/tokens")
+    assert m.meta("a")["answers"] == {"answer": None}
+    assert traces(m, b"hunter2")
+    m.sh("rm a/ask a/answer")
+    wait_until(lambda: not traces(m, b"hunter2"), 5, 0.1)
+
+
+def test_1000_prefixes_leave_none_of_their_removed_text(mount):
+    m, rng = mount("tiny-dense", "-c", 512), random.Random(0)
+    m.sh("""echo '{"max_tokens": 1}' > options.json""")
+    words, live = (f"<word {number}>" for number in range(10**6)), {}
+
+    def write(directory, name):
+        live[directory][name] = word = next(words)
+        (m / directory / name).write_text(word * rng.randint(1, 12))
+
+    for _ in range(1000):
+        (m / (directory := next(words))).mkdir()
+        live[directory] = {"": directory}
+        write(directory, "prompt")
+        for action in rng.choices(["ask", "rewrite", "remove"], k=2) if len(live) > 9 else ():
+            other = rng.choice(sorted(live))
+            if action == "remove":
+                shutil.rmtree(m / other)
+                del live[other]
+            elif action == "rewrite":
+                write(other, "prompt")
+            else:
+                if "ask" not in live[other]:
+                    (m / other / "options.json").symlink_to("../options.json")
+                write(other, "ask")
+                (m / other / "answer").read_text()
+    kept = {word.encode() for files in live.values() for word in files.values()}
+    wait_until(lambda: traces(m, rb"<word \d+>") == kept, 10, 0.5)
