@@ -13,6 +13,7 @@ _STOPPING = sum(
     1 << (number - 1)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 )
+_MOST_BYTES = 65536
 _FIELD = re.compile(r"\n(Name|State|Tgid|Threads|SigPnd|ShdPnd|SigBlk):\t(.*)")
 
 
@@ -76,8 +77,13 @@ def _status(thread: int) -> dict[str, str]:
 
 
 def _read(path: str) -> str:
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.readall().decode(errors="replace")
+    """Without a file object, which would double the cost of naming a caller."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(fd, _MOST_BYTES).decode(errors="replace")
+        finally:
+            os.close(fd)
     return ""
 
 

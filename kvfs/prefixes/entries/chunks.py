@@ -177,12 +177,19 @@ class ChunkDirectory(Directory):
         file = derived_attributes(self.folder, 0)
         mode = stat.S_IMODE(file.access.mode)
         access = file.access._replace(mode=stat.S_IFDIR | mode | (mode & 0o444) >> 2)
-        return file._replace(access=access, keep_name=not self.folder.copy.going, keep_values=True)
+        copy = self.folder.copy
+        seen_by_all = not copy.going or CHUNKS in copy.brought
+        return file._replace(access=access, keep_name=seen_by_all, keep_values=True)
 
     def lookup(self, name: str, caller: Caller) -> Entry | None:
         folder = self.folder
         arrival = folder.intake.arrivals.get(name) if folder.intake else None
-        if folder.copy.going and not arrival and folder.copy.is_blind(caller.process.pid):
+        if (
+            folder.prefix
+            and folder.copy.going
+            and not arrival
+            and folder.copy.is_blind(caller.process.pid)
+        ):
             return None
         blob = folder.prefix.blob(name) if folder.prefix else None
         if blob := blob or folder.listed.get(caller.thread, {}).get(name):

@@ -96,12 +96,15 @@ class TreeDirectory(Stored, Directory):
         tree.write(node, data)
         tree.set_mtime(node, attributes.mtime_ns)
         await self._arrived(node, Act.CREATE, caller)
+        if not isinstance(entry, Derived):  # which a fork is about to drop again
+            await tree.commit()
         return StoredFile(self.library, node)
 
     async def symlink(self, name: str, target: bytes, caller: Caller) -> Entry:
         node = self._add(name, stat.S_IFLNK | 0o777, caller)
         self.library.services.tree.write(node, target)
         await self._arrived(node, Act.CREATE, caller)
+        await self.library.services.tree.commit()
         return StoredFile(self.library, node)
 
     async def mkdir(self, name: str, mode: int, caller: Caller) -> Entry:
@@ -157,7 +160,8 @@ class TreeDirectory(Stored, Directory):
         for prefix in library.folders.prefixes_in(node):
             prefix.share()  # it may have left /auto
             library.conversations.placed(prefix)
-        return await self._arrived(node, Act.WRITE, caller, left=(origin, old_name))
+        await self._arrived(node, Act.WRITE, caller, left=(origin, old_name))
+        return await services.tree.commit()
 
     def _stored(self, node: Node) -> Stored:
         return (TreeDirectory if node.is_directory else StoredFile)(self.library, node)
@@ -216,7 +220,6 @@ class TreeDirectory(Stored, Directory):
             if not folder.copy.going:
                 folder.prefill_soon()
             await folder.take_in()
-        await self.library.services.tree.commit()
 
     def _remove(self, entry: Entry, name: str, caller: Caller) -> None:
         folders = self.library.folders

@@ -34,7 +34,10 @@ class Stored(Entry):
     async def change(self, change: Change, caller: Caller) -> None:
         library, node, tree = self.library, self.node, self.library.services.tree
         folder = library.folders[node.parent] if node.parent else None
-        if (access := change.applied(node.access)) != node.access:
+        access = change.applied(node.access)
+        if access == node.access and change.mtime_ns is None:
+            return
+        if access != node.access:
             tree.set_access(node, access)
             if folder and folder.source is node:  # whose mode the chunks directory follows
                 library.services.announce(folder.directory, names.CHUNKS)
@@ -47,7 +50,8 @@ class Stored(Entry):
             if folder and folder.source is node and not folder.copy.includes(caller.process.pid):
                 # Touching a source recomputes what is missing. `touch` waits in its close.
                 folder.prefill_soon(unattended=not folder.is_being_edited)
-        if not library.services.files[node].writable:
+        # A writer's close commits. Every copy dates its directories, which can wait a second.
+        if not (library.services.files[node].writable or node.is_directory):
             await tree.commit()
 
 
