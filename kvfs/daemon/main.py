@@ -145,7 +145,7 @@ def _server(config: Config) -> "Server | None":
         return None
     from kvfs.http.server import Server
 
-    return Server(config.host, config.port, config.api_key)
+    return Server(config.host, config.port, config.api_key, allow_other=config.allow_other)
 
 
 def _remote(config: Config, store: Store) -> Remote | None:

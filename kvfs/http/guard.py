@@ -1,7 +1,11 @@
-"""Who may call. A web page in the user's browser can reach loopback too, and must be kept out."""
+"""Who may call. A web page in the user's browser can reach loopback too, and so can other users.
+
+Both must be kept out: the count of cached tokens lets a caller guess any prompt, token by token.
+"""
 
 import hmac
 import ipaddress
+import os
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -9,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfs.http.failures import error_response
+from kvfs.http.peers import owner
 
 
 def is_loopback(host: str) -> bool:
@@ -26,7 +31,8 @@ def _names_loopback(url: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, host: str, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, host: str, api_key: str | None, *, allow_other: bool) -> None:
+        self._allow_other = allow_other
         self._app = app
         self._local = is_loopback(host)
         self._api_key = api_key
@@ -43,8 +49,18 @@ class Guard:
             return HTTPException(403, "the Host header does not name this machine")
         if "origin" in headers and not _names_loopback(headers["origin"]):
             return HTTPException(403, "requests from other origins are refused")
-        if self._api_key is None or scope["path"] == "/health":
+        if scope["path"] == "/health":
             return None
+        if self._api_key is None:
+            if self._allow_other or owner(scope["client"], scope["server"]) in (
+                os.getuid(),
+                0,
+                None,
+            ):
+                return None
+            return HTTPException(
+                403, "this kvfs is another user's: mount it with --allow-other or --api-key"
+            )
         scheme, _, key = headers.get("authorization", "").partition(" ")
         matches = hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())
         if not (matches and scheme.lower() == "bearer"):

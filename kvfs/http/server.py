@@ -15,11 +15,12 @@ from kvfs.prefixes.library import Library
 
 
 class Server:
-    def __init__(self, host: str, port: int, api_key: str | None) -> None:
+    def __init__(self, host: str, port: int, api_key: str | None, *, allow_other: bool) -> None:
         """Takes the port at once, so that a busy one is known before the model is loaded."""
         if not (api_key or is_loopback(host)):
             raise CannotStart(f"--host {host} lets other machines in: give an --api-key too")
         self._host = host
+        self._allow_other = allow_other
         self._api_key = api_key or None
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -37,5 +38,7 @@ class Server:
         config.graceful_timeout = 1
         config.keep_alive_timeout = 75
         config.errorlog = logging.getLogger("hypercorn")
-        app: Any = Guard(make_app(library), self._host, self._api_key)
+        app: Any = Guard(
+            make_app(library), self._host, self._api_key, allow_other=self._allow_other
+        )
         await hypercorn.trio.serve(app, config, shutdown_trigger=stop, mode="asgi")

@@ -129,7 +129,10 @@ def test_other_users_are_kept_out_unless_allowed_and_then_modes_hold(mount):
     def nobody(m, script):
         return m.try_sh(f"setpriv --reuid 65534 --regid 65534 --clear-groups sh -c '{script}'")
 
-    private, shared = mount(), mount("tiny-dense", "--allow-other")
+    private, shared = mount(http=True), mount("tiny-dense", "--allow-other", http=True)
+    for m, flags, status in (private, "", 403), (private, "--interface lo", 403), (shared, "", 200):
+        request = f"curl -so /dev/null -w %{{http_code}} {flags} {m.url}/v1/models"
+        assert (nobody(m, request).stdout, m.sh(request)) == (str(status), "200")
     for m in private, shared:
         m.write("open", "for all")
         m.write("closed", "a secret")
