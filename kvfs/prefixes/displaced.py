@@ -17,7 +17,8 @@ class Displaced:
     def __init__(self, services: Services, directory: Node) -> None:
         self._services = services
         self._directory = directory
-        self.latest: dict[str, Node] = {}  # the last file that came under each name
+        # The last file that came under each name, or its content if it has been dropped.
+        self._latest: dict[str, Node | bytes] = {}
         self._doubtful: dict[str, Node] = {}  # by the report's name that each came under
         self._vouchers: dict[str, Meta] = {}  # for the reports that have not followed it yet
 
@@ -31,7 +32,7 @@ class Displaced:
         """Drop or set aside a node that has, or was to get, one of the daemon's names."""
         if name in REPORTS and stat.S_ISREG(node.access.mode):
             self._doubtful[name] = node
-        self.latest[name] = node
+        self._latest[name] = node
         self._move_aside(node, name)
         self.review()
         self._drop_if_twin(node)
@@ -49,8 +50,18 @@ class Displaced:
             if name == META or name in self._vouchers:
                 del self._doubtful[name]
                 untouched = node.parent is self._directory and node.name.endswith(ASIDE)
-                if untouched and self._is_report(name, self._services.tree.read(node)):
+                if untouched and self._is_report(name, data := self._services.tree.read(node)):
+                    self._latest[name] = data
                     self._drop(node)
+
+    def latest(self, name: str) -> bytes | None:
+        """What was last written under a name, until the directory comes to rest."""
+        if isinstance(latest := self._latest.get(name), Node):
+            return self._services.files.content(latest) if latest.exists else None
+        return latest
+
+    def rest(self) -> None:
+        self._latest.clear()
 
     def _is_report(self, name: str, data: bytes) -> bool:
         """A meta.json speaks for itself, and for one file of each other name."""

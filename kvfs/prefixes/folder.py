@@ -161,6 +161,7 @@ class Folder:
         if self._linger_until and now < self._linger_until:
             return False
         self._linger_until = None
+        self.displaced.rest()
         if prefix and self.text:
             prefix.forget_old_text()
         elif prefix:

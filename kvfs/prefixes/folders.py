@@ -137,7 +137,6 @@ class Folders:
             folder.pairs.expect_no_more()
         if before.going and not copy.going:
             self._restless.add(folder)
-            folder.displaced.latest.clear()
             if before.brings_state:
                 folder.complete_copy()
             self._asks.follow_all(folder)

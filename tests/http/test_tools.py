@@ -67,5 +67,7 @@ def test_reasoning_that_the_template_opens_is_kept_apart(serve, tmp_path):
     assert len(said(plain)) == 32
     assert said(m.chat(QUESTION, **scripted("42"))) == "42"
     m.write("a", json.dumps(QUESTION), "messages.json")
-    assert m.ask("a", "?", max_tokens=8) == ""
+    with pytest.raises(OSError):
+        m.ask("a", "?", max_tokens=8)
+    assert "inside its reasoning" in m.status("a")
     assert len(m.ask("a", "?", max_tokens=8, chat_template_kwargs={"think": False})) == 8

@@ -249,6 +249,7 @@ class ChunkDirectory(Directory):
 
     async def remove(self, name: str, caller: Caller) -> None:
         folder = self.folder
+        self.library.folders.hear(folder, Act.GO_ON, CHUNKS, caller.process)
         ready = folder.copy.going and folder.prefix and folder.prefix.ready
         if ready and caller.process.name not in TOOLS:
             # Or its end, a moment later, would recompute this blob.

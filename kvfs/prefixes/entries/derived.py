@@ -150,16 +150,16 @@ class Report(Derived):
         return as_json(reports.meta(prefix)) if prefix else b""
 
 
-class CopiedReport(Report):
-    """A report as the tool that has just overwritten it sees it. rclone checks the size."""
+class CopiedReport(Derived):
+    """A report as the tool that has just overwritten it sees it. rclone checks what it wrote."""
 
-    def __init__(self, library: Library, folder: Folder, name: str, size: int) -> None:
+    def __init__(self, library: Library, folder: Folder, name: str, data: bytes) -> None:
         super().__init__(library, folder, name)
         self.inode = Numbering.COPIED.inode(self.inode)
-        self._size = size
+        self._data = data
 
-    async def attributes(self) -> Attributes:
-        return derived_attributes(self.folder, self._size)._replace(mtime_ns=0)
+    async def content(self) -> bytes:
+        return self._data
 
 
 class SourcelessStatus(Report):

@@ -48,9 +48,9 @@ class TreeDirectory(Stored, Directory):
         pid, program = caller.process
         if folder.copy.hides(name, pid):
             return None
-        copied = folder.displaced.latest.get(name) if isinstance(entry, Report) else None
-        if copied and program in TOOLS and folder.copy.includes(pid):
-            return CopiedReport(self.library, folder, name, copied.size)
+        checks = isinstance(entry, Report) and program in TOOLS and folder.copy.includes(pid)
+        if checks and (data := folder.displaced.latest(name)) is not None:
+            return CopiedReport(self.library, folder, name, data)
         return entry
 
     async def listing(self, caller: Caller) -> Sequence[str]:
