@@ -143,18 +143,25 @@ class Script:
         print(path.parent.name, path.name, repr(content[:12]), way)  # shown if the test fails
         way(path, content)
 
+    def insist(self, path, content):
+        try:
+            self.write(path, content)
+        except REFUSALS as error:
+            self.errors.append(f"{path.parent.name}: {error}")
+            plainly(path, content)
+
     def create(self):
         (directory := self.home / self.name()).mkdir()
         self.prefixes[directory] = prefix = Prefix(self.new_source())
-        self.write(directory / "options.json", OPTIONS)
-        self.write(directory / "prompt", prefix.source)
+        self.insist(directory / "options.json", OPTIONS)
+        self.insist(directory / "prompt", prefix.source)
         self.ask(directory)
         return directory
 
     def rewrite(self):
         prefix = self.prefixes[directory := self.pick()]
         prefix.source = self.new_source()
-        self.write(directory / "prompt", prefix.source)
+        self.insist(directory / "prompt", prefix.source)
         return directory
 
     def rewrite_slowly(self):
@@ -240,7 +247,7 @@ def test_no_script_reads_a_wrong_answer_or_loses_a_byte(mount, tmp_path, command
     right = {pair for pair in right if m.cold.agrees(*pair, ANSWER_TOKENS)}
     wrong = [(name, answer) for name, prompt, answer in answers if (prompt, answer) not in right]
     lost = [loss for script in scripts for loss in script.losses()]
-    assert (wrong, lost) == ([], [])
+    assert (wrong, lost) == ([], []), f"{len(wrong)} of {len(answers)} wrong, {len(lost)} lost"
     # An error is allowed, but is no way to pass. Where pids are known there is no cause for one.
     errors = [error for script in scripts for error in script.errors]
     assert len(errors) <= (len(answers) // 10 if command else 0), errors
