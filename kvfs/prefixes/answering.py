@@ -16,14 +16,14 @@ from kvfs.runner.job import Report
 
 async def generate(
     services: Services, prefix: Prefix, ask: Ask, source: bytes, options: Options
-) -> str | None:
-    """Returns when `ask.answer` is whole or was ended, with anything that `status` should say."""
+) -> str:
+    """Returns when `ask.answer` is complete or was ended, with the limit that cut it, if any."""
     assert ask.question is not None
     arguments = prefix.source.name, source, ask.question, options
     job = await trio.to_thread.run_sync(services.prompts.ask, *arguments)
     refill = await _refill(prefix, ask)
     if ask.answer.done:
-        return None
+        return ""
     prefix.record.claim.hold.touch()
     ask.answer.attach(job)
     await services.runner.run(job)
@@ -33,11 +33,11 @@ async def generate(
     if job.met_damage:
         await _refill(prefix, ask)
     if ask.answer.done:
-        return None
+        return ""
     services.runner.counts.reused_tokens += job.report.reused_tokens
     prefix.note(job.report)
     assert job.generation is not None
-    return _shortfall(job.generation, options)
+    return _cut(job.generation, options)
 
 
 async def _refill(prefix: Prefix, ask: Ask) -> Report:
@@ -55,16 +55,15 @@ async def _refill(prefix: Prefix, ask: Ask) -> Report:
     return report
 
 
-def _shortfall(generation: Generation, options: Options) -> str | None:
+def _cut(generation: Generation, options: Options) -> str:
     """A file has no finish_reason, so an answer that is of no use as it is must fail."""
-    cause = "a stop"
+    limit = ""
     if generation.finish_reason == "length":
-        cause = (
-            "max_tokens" if len(generation.tokens) >= options.max_tokens else "the context's end"
-        )
+        limit = "max_tokens" if len(generation.tokens) >= options.max_tokens else "ctx_size"
+    reached = f"reached {limit or 'a stop'}"
     if generation.reply.is_reasoning:
-        raise Failed(f"the reply reached {cause} inside its reasoning, so there is no answer")
+        raise Failed(f"the reply {reached} inside its reasoning, so there is no answer")
     if generation.is_malformed:
         form = "grammar" if options.json_schema is None else "json_schema"
-        raise Failed(f"the answer reached {cause} before it was whole by its {form}")
-    return f"its answer was cut short by {cause}" if generation.finish_reason == "length" else None
+        raise Failed(f"the answer {reached} before it was whole by its {form}")
+    return limit

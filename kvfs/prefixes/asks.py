@@ -6,18 +6,19 @@ otherwise the ask runs. What is owed to an ask is a remark on its file, so it ou
 """
 
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 
 import trio
 
-from kvfs.errors import UNEXPECTED, Busy, Failed, KvfsError, Overloaded, describe
+from kvfs.errors import UNEXPECTED, BadInput, Busy, Failed, KvfsError, Overloaded, describe
 from kvfs.files.database import digest
 from kvfs.files.tree import Node
 from kvfs.prefixes.answering import generate
 from kvfs.prefixes.answers import Ask
 from kvfs.prefixes.evidence import UNRECORDED, Receipt, seal
 from kvfs.prefixes.folder import Folder
-from kvfs.prefixes.names import MAX_PENDING_ASKS, answer_name, ask_name
+from kvfs.prefixes.names import MAX_PENDING_ASKS, answer_name, ask_name, is_answer
 from kvfs.prefixes.options_file import options_file, read_options
 from kvfs.prefixes.pairs import receipt_of
 from kvfs.prefixes.services import Services
@@ -25,6 +26,7 @@ from kvfs.prefixes.services import Services
 PATIENCE_SECONDS = 30  # for a source or options whose writer has gone silent
 UNANSWERED = "kvfs stopped before it was answered: write it again"
 NO_SOURCE = "waiting for a source"
+_REFUSED = "its text, source or options could not be used: write it again"
 _TOO_MANY = f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
 
 
@@ -46,7 +48,8 @@ class Asks:
             return
         earlier = folder.asks.get(answer)
         if earlier and (not earlier.copied or self._files[earlier.file].writers):
-            raise Busy(f"{name} is still being answered")
+            folder.report(name, cause := "a write was refused, since it was still being answered")
+            raise Busy(cause)
         if len(self._pending) >= MAX_PENDING_ASKS and not folder.copy.includes(pid):
             folder.report(name, _TOO_MANY)
             raise Overloaded(_TOO_MANY)
@@ -118,9 +121,34 @@ class Asks:
         self._clear_answer(folder, ask)
         self._tree.set_remark(file, UNANSWERED)
 
+    def status_lines(self, folder: Folder) -> Iterator[str]:
+        """What is to be said of each ask: why it waits or failed, or what its answer lacks."""
+        children, context = folder.directory.children, None
+        with suppress(BadInput):
+            context = self._context(folder) if folder.source else None
+        for name, file in children.items():
+            if is_answer(name) and name not in folder.asks and (receipt := receipt_of(file)):
+                asked = children.get(name := ask_name(name))
+                if receipt.cut:
+                    yield f"{name}: its answer was cut short by {receipt.cut}"
+                if context and asked and receipt.is_outdated(seal(asked.digest), context):
+                    yield f"{name}: its answer is from an earlier text, source or options"
+            elif file.remark and (answer := answer_name(name)):
+                if ask := folder.asks.get(answer):
+                    if ask.waiting_for:
+                        yield f"{name}: waiting for {ask.waiting_for}"
+                elif not (file.remark == _REFUSED and name in folder.problems):
+                    yield f"{name}: {file.remark}"
+
     def tick(self) -> None:
         for ask, folder in list(self._held_up.items()):
             self._advance(folder, ask)
+
+    def _fail_with(self, folder: Folder, ask: Ask, error: Exception) -> None:
+        """Bad input's cause can quote another file, so it is not stored with the ask."""
+        if isinstance(error, BadInput) and not ask.answer.done:
+            folder.report(ask_name(ask.answer_name), describe(error))
+        self.fail(folder, ask, _REFUSED if isinstance(error, BadInput) else describe(error))
 
     def _advance(self, folder: Folder, ask: Ask) -> None:
         if ask.judged.is_set():
@@ -139,7 +167,7 @@ class Asks:
         try:
             self._judge(folder, ask)
         except (KvfsError, OSError) as error:
-            self.fail(folder, ask, describe(error))
+            self._fail_with(folder, ask, error)
 
     def _judge(self, folder: Folder, ask: Ask) -> None:
         old = folder.directory.children.get(ask.answer_name)
@@ -173,11 +201,14 @@ class Asks:
     def _answer_stands(self, folder: Folder, ask: Ask) -> bool:
         if (old := folder.directory.children.get(ask.answer_name)) is None:
             return False
-        receipt = Receipt(seal(old.digest), _seal(ask), self._context(folder))
+        receipt, context = receipt_of(old), self._context(folder)
         if folder.pairs.came_in(folder.copy, old):
-            self._tree.set_receipt(old, str(receipt).encode())
+            self._tree.set_receipt(
+                old, str(Receipt(seal(old.digest), _seal(ask), context)).encode()
+            )
             return True
-        return receipt_of(old) == receipt and (ask.put or self._is_vouched_for(folder, ask, old))
+        current = receipt is not None and receipt.is_for(_seal(ask), context)
+        return current and (ask.put or self._is_vouched_for(folder, ask, old))
 
     def _is_vouched_for(self, folder: Folder, ask: Ask, answer: Node) -> bool:
         whole = ask.question is not None and not self._files[answer].writers
@@ -245,23 +276,22 @@ class Asks:
         async def run() -> None:
             try:
                 if prefix := folder.live_prefix:
-                    remark = await generate(self._services, prefix, ask, text, options)
+                    cut = await generate(self._services, prefix, ask, text, options)
                     if not ask.answer.done:
-                        await self._publish(folder, ask, context, remark)
+                        await self._publish(folder, ask, context, cut)
             except (KvfsError, OSError) as error:
-                self.fail(folder, ask, describe(error))
+                self._fail_with(folder, ask, error)
             finally:
                 self.fail(folder, ask, UNEXPECTED)
 
         self._services.spawn(run)
 
-    async def _publish(self, folder: Folder, ask: Ask, context: str, remark: str | None) -> None:
+    async def _publish(self, folder: Folder, ask: Ask, context: str, cut: str) -> None:
         tree, ask.whole = self._tree, ask.answer.reply.message().content.encode()
         self._withdraw(folder, ask)
         file = tree.create(folder.directory, ask.answer_name, ask.access)
         tree.write(file, ask.whole)
-        tree.set_receipt(file, str(Receipt(seal(file.digest), _seal(ask), context)).encode())
-        tree.set_remark(file, remark)
+        tree.set_receipt(file, str(Receipt(seal(file.digest), _seal(ask), context, cut)).encode())
         tree.set_remark(ask.file, None)
         self._services.announce(folder.directory, file.name)
         await self._services.try_commit()

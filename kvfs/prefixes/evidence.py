@@ -28,11 +28,19 @@ class Receipt(NamedTuple):
     """The seals of an answer, of its ask, and of the source and options that it was made with.
 
     `ask` is empty if nothing is known of it, and `context` if kvfs did not generate the answer.
+    `cut` names the limit that cut it short, if one did.
     """
 
     answer: str
     ask: str
     context: str
+    cut: str = ""
+
+    def is_for(self, ask: str, context: str) -> bool:
+        return (self.ask, self.context) == (ask, context)
+
+    def is_outdated(self, ask: str, context: str) -> bool:
+        return self.context != UNRECORDED and not self.is_for(ask, context)
 
     def __str__(self) -> str:
         return "-".join(self)
@@ -58,7 +66,7 @@ class Meta(BaseModel):
     last: dict[str, Any] | None
     # A receipt for each answer, or None for a private one. Exports of format 1 may lack the key.
     answers: (
-        dict[str, Annotated[str, StringConstraints(pattern=r"^\w*-\w*-\w*$")] | None] | None
+        dict[str, Annotated[str, StringConstraints(pattern=r"^\w*(-\w*){3}$")] | None] | None
     ) = None
 
 

@@ -56,8 +56,6 @@ class Folders:
         if is_answer(name):
             self._asks.displace(folder, name)
             folder.pairs.bring(name, process.pid, exclusive=act is Act.CREATE)
-            if not put:
-                self._services.tree.set_remark(node, None)
         elif answer_name(name) and stat.S_ISREG(node.access.mode):
             folder.pairs.bring(name, process.pid, exclusive=act is Act.CREATE)
             self._asks.submit(folder, node, put=put or process.name in TOOLS)
@@ -74,6 +72,8 @@ class Folders:
         if name not in directory.children and not folder.copy.going:
             folder.pairs.brought.pop(name, None)
         if name in SOURCES or name == OPTIONS:
+            if name not in directory.children:  # a line about it may quote it
+                folder.problems.clear()
             self._asks.follow_all(folder)
         else:
             self._asks.follow(folder, name)

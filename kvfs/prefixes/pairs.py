@@ -17,11 +17,12 @@ def receipt_of(answer: Node) -> Receipt | None:
 
 
 def listed_receipt(answer: Node, ask: Node | None) -> Receipt:
-    """What meta.json says of an answer: which ask stands beside it, and if that is its own, the
-    context. A copy is to keep the pair either way."""
-    receipt, beside = receipt_of(answer), seal(ask.digest) if ask else ""
-    context = "" if receipt is None else receipt.context if receipt.ask == beside else UNRECORDED
-    return Receipt(seal(answer.digest), beside, context)
+    """What meta.json says of an answer. It names the ask beside it, since a copy is to keep the
+    pair even if kvfs did not make the one from the other."""
+    beside = seal(ask.digest) if ask else ""
+    if (receipt := receipt_of(answer)) is None:
+        return Receipt(seal(answer.digest), beside, "")
+    return receipt if receipt.ask == beside else receipt._replace(ask=beside, context=UNRECORDED)
 
 
 class Coming(NamedTuple):

@@ -4,7 +4,6 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -13,7 +12,7 @@ from kvfs.engine.settings import Mode
 from kvfs.prefixes.answers import Ask
 from kvfs.prefixes.asks import Asks
 from kvfs.prefixes.folder import Folder
-from kvfs.prefixes.names import PIN, SOURCES, answer_name, ask_name, is_answer
+from kvfs.prefixes.names import PIN, SOURCES, ask_name, is_answer
 from kvfs.prefixes.pairs import listed_receipt
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
@@ -41,8 +40,10 @@ class Reports:
             state = f"error: there is no source: name it {' or '.join(SOURCES)}"
         lines = [state]
         for name, problem in folder.problems.items():
-            lines.append(problem if problem.startswith(name) else f"{name}: {problem}")
-        lines += _ask_lines(folder)
+            lines.append(
+                problem if problem.startswith((f"{name} ", f"{name}:")) else f"{name}: {problem}"
+            )
+        lines += self._asks.status_lines(folder)
         return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
 
     def meta(self, prefix: Prefix) -> dict[str, Any]:
@@ -160,20 +161,6 @@ class Reports:
         for label in chunks:
             reach = label.end if label.start == reach else reach
         return max((label.end for label in labels[len(chunks) :] if label.end <= reach), default=0)
-
-
-def _ask_lines(folder: Folder) -> Iterator[str]:
-    pending = {ask.file: ask for ask in folder.asks.values()}
-    for name, file in folder.directory.children.items():
-        if file.remark is None:
-            continue
-        if ask := pending.get(file):
-            if ask.waiting_for:
-                yield f"{ask_name(ask.answer_name)}: waiting for {ask.waiting_for}"
-        elif answer_name(name):
-            yield f"{name}: {file.remark}"
-        elif is_answer(name):
-            yield f"{ask_name(name)}: {file.remark}"
 
 
 def _receipts(prefix: Prefix) -> dict[str, str | None]:

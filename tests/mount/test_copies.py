@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness import wait_until
-from tests.support import CONTAINED, DENSE_AND_HYBRID, flip_byte, needs_root, text
+from tests.support import CONTAINED, CUT, DENSE_AND_HYBRID, flip_byte, needs_root, text
 
 DOCUMENT = text(1300)
 
@@ -36,7 +36,7 @@ def test_forks_compute_nothing_store_nothing_and_are_independent(mount, model):
     assert (m.stat("written_bytes"), m.stat("evicted_chunks")) == (0, 0)
     forks = "r", "a", "al", "whole/a", "tree"
     for fork in forks:
-        assert m.status(fork) == "ready"
+        assert m.state(fork) == "ready"
         assert m.chunks(fork) == m.chunks("set/a")
         assert sorted(os.listdir(m / fork)) == sorted(os.listdir(m / "set/a"))
         assert (m / fork / "zeta.answer").read_text() == (m / "set/a/zeta.answer").read_text()
@@ -58,7 +58,7 @@ def test_a_fork_starts_no_work_and_outlives_its_original(mount, model, tool):
     m.sh("rm -r set")
     assert idle(m) == (0, 0)
     m.restart()
-    assert m.status("f") == "ready"
+    assert m.state("f") == "ready"
 
 
 TRIPS = {
@@ -82,7 +82,7 @@ def test_an_export_imports_with_no_token_computed(mount, tmp_path, model, trip):
     used, answer = origin.stat("used_bytes"), (origin / "set/a/answer").read_text()
     origin.sh(TRIPS[trip][0].format(out=out))
     target.sh(TRIPS[trip][1].format(out=out))
-    assert [target.status(f"set/{name}") for name in "ab"] == ["ready", "ready"]
+    assert [target.state(f"set/{name}") for name in "ab"] == ["ready", "ready"]
     assert idle(target) == (0, 0)
     assert target.stat("used_bytes") == used
     assert (target / "set/a/answer").read_text() == answer
@@ -113,7 +113,7 @@ def test_the_order_of_the_files_does_not_matter(mount, exported, tmp_path, model
             for path in files:
                 archive.add(path, path.relative_to(export.parent))
         m.sh(f"tar xf {tmp_path}/shuffled.tar")
-        assert m.status("a") == "ready"
+        assert m.state("a") == "ready"
         assert idle(m) == (0, 0)
         m.sh("rm -r a")
         assert m.stat("used_bytes") == 0
@@ -153,7 +153,7 @@ def test_copytree_imports_in_any_order(mount, exported, monkeypatch):
 def test_chunks_copied_in_by_hand_wait_for_their_source(mount, exported):
     export, m = exported("tiny-hybrid"), mount("tiny-hybrid")
     m.sh(f"mkdir -p a/chunks; cp {export}/chunks/* a/chunks; sleep 0.3; cp {export}/prompt a")
-    assert (m.status("a"), idle(m)) == ("ready", (0, 0))
+    assert (m.state("a"), idle(m)) == ("ready", (0, 0))
 
 
 @pytest.mark.parametrize("tool", ["cp -r {} .", "rsync -a {} .", "tar c -C {}/.. docs | tar x"])
@@ -179,6 +179,7 @@ def test_bad_chunks_are_refused_with_their_cause_and_the_prefix_still_answers(mo
     (chunks / "000009.kv").write_text("not a blob at all, but long enough to have a preamble")
     assert m.spent(f"cp -r {export} a") == 5 * 256
     assert sorted(m.status("a").splitlines()) == [
+        CUT,
         "chunks/000000.kv: refused: truncated: 5000 bytes instead of "
         + str((m / "a/chunks/000000.kv").stat().st_size),
         "chunks/000001.kv: refused: damaged: its checksum does not match",
@@ -187,6 +188,7 @@ def test_bad_chunks_are_refused_with_their_cause_and_the_prefix_still_answers(mo
         "chunks/000004.kv: refused: it is the state of another text",
         "chunks/000009.kv: refused: damaged, or not a kvfs blob",
         "ready",
+        f"zeta.{CUT}",
     ]
     assert (m / "a/chunks.000009.kv.orig").read_text().startswith("not a blob")
     assert "not permitted" in m.try_sh("echo notes > a/chunks/000000.kv").stderr
@@ -244,7 +246,7 @@ def test_copying_over_another_prefix_brings_its_answers_too(mount, exported, too
     os.utime(m / "a/answer", (0, 0))  # rsync skips a file of the same size and second
     assert m.spent(tool.format(export), "generated_tokens") == 0
     assert (m / "a/answer").read_text() == (export / "answer").read_text()
-    assert (m.status("a"), list(m.path.glob("a/*.orig"))) == ("ready", [])
+    assert (m.state("a"), list(m.path.glob("a/*.orig"))) == ("ready", [])
     m.assert_answers("a", DOCUMENT)
 
 

@@ -24,6 +24,18 @@ def test_an_ask_shows_in_no_report_and_goes_with_its_file(mount):
     wait_until(lambda: not traces(m, b"hunter2"), 5, 0.1)
 
 
+def test_the_cause_of_a_failed_ask_goes_with_the_file_that_it_quotes(mount):
+    m = mount()
+    m.write("a", text(300))
+    m.try_sh("""cd a; echo '{"hunter2": 1}' > options.json; echo Q > ask; cat answer""")
+    assert "ask: options.json: hunter2" in m.status("a")
+    m.sh("rm a/options.json; sync .")
+    assert not traces(m, b"hunter2")
+    assert m.status("a").splitlines()[1:] == [
+        "ask: its text, source or options could not be used: write it again"
+    ]
+
+
 def test_1000_prefixes_leave_none_of_their_removed_text(mount):
     m, rng = mount("tiny-dense", "-c", 512), random.Random(0)
     m.sh("""echo '{"max_tokens": 1}' > options.json""")

@@ -8,8 +8,11 @@ from contextlib import suppress
 import pytest
 import trio
 
+from tests.support import CUT
 from tests.support.fake_engine import reply
 from tests.support.world import OTHER, SOURCE, ask, prefix
+
+OUTDATED = "ask: its answer is from an earlier text, source or options"
 
 
 async def exported(world, *, stale=False, listed=True):
@@ -108,6 +111,17 @@ async def test_a_finished_copy_does_not_lend_a_stale_answer_to_the_same_question
     await script.bring("a", files, "w")
     await script.backdate("a")
     assert await ask(script, "Q") == reply(SOURCE + "Q", 16)
+
+
+@pytest.mark.parametrize("edited", ["prompt", "options.json"])
+async def test_a_kept_answer_says_that_it_was_cut_and_when_it_is_outdated(world, edited):
+    files = await exported(world)
+    for path, changes in ("same", {}), ("edited", {edited: files[edited] + b" "}):
+        await (cp := world.program("cp")).mkdir(path)
+        await cp.bring(path, files | changes)
+    await trio.sleep(5)
+    assert await world.status("same") == ["ready", CUT]
+    assert await world.status("edited") == ["ready", CUT, OUTDATED]
 
 
 async def test_a_hidden_answer_appears_within_2_seconds_though_its_writer_goes_on_elsewhere(world):
