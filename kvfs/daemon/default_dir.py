@@ -7,6 +7,7 @@ import errno
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
@@ -14,46 +15,62 @@ from kvfs.daemon.cache_dir import DATABASE, lock
 from kvfs.errors import CannotStart, describe
 
 
+class _Places(NamedTuple):
+    old: Path
+    new: Path
+    # Between filesystems the files are copied, staged once they are whole, and then retired.
+    copying: Path
+    staged: Path
+    retired: Path
+
+    @property
+    def are_in_old(self) -> bool:
+        return (self.old / DATABASE).exists() and not (self.new / DATABASE).exists()
+
+    @property
+    def are_staged(self) -> bool:
+        """Until the old directory has been retired, it may still be changed."""
+        left = self.retired.exists() or not (self.old / DATABASE).exists()
+        return left and self.staged.exists() and not (self.new / DATABASE).exists()
+
+
 def current() -> Path:
     """Where the files are now. Changes nothing."""
-    old, new = _places()
-    return (old if _is_waiting(old, new) else new).resolve()
+    at = _places()
+    return (at.staged if at.are_staged else at.old if at.are_in_old else at.new).resolve()
 
 
 def carry_over() -> Path:
     """Returns the default directory. At every step, one whole copy is where this finds it."""
-    old, new = _places()
-    new = new.resolve()
-    staged, retired = new.with_name("kvfs.arriving"), old.with_name("kvfs.leaving")
+    at = _places()
     try:
-        if _is_waiting(old, new) and not retired.exists():
-            held = lock(old)
+        if at.are_in_old and not at.are_staged:
+            held = lock(at.old)
             try:
-                if _is_waiting(old, new):  # unless whoever had the lock has done it
-                    _move(old, new, staged, retired)
+                if at.are_in_old:  # unless whoever had the lock has done it
+                    _move(at)
             finally:
                 os.close(held)
-        if retired.exists() and staged.exists():
-            _rename(staged, new)
-        if retired.exists() and (new / DATABASE).exists():
-            shutil.rmtree(retired)
+        if at.are_staged:
+            _rename(at.staged, at.new)
+        if at.retired.exists() and (at.new / DATABASE).exists() and not at.staged.exists():
+            shutil.rmtree(at.retired)
     except OSError as error:
         raise CannotStart(
-            f"cannot move {old} to {new} ({describe(error)}): move it yourself, or keep it where "
-            "it is with --cache-dir"
+            f"cannot move {at.old} to {at.new} ({describe(error)}): move it yourself, or keep it "
+            "where it is with --cache-dir"
         ) from None
-    return new.resolve()
+    return at.new.resolve()
 
 
-def _places() -> tuple[Path, Path]:
-    return platformdirs.user_cache_path("kvfs"), platformdirs.user_state_path("kvfs")
+def _places() -> _Places:
+    old, new = platformdirs.user_cache_path("kvfs"), platformdirs.user_state_path("kvfs").resolve()
+    copying, staged = new.with_name("kvfs.copying"), new.with_name("kvfs.staged")
+    return _Places(old, new, copying, staged, old.with_name("kvfs.retired"))
 
 
-def _is_waiting(old: Path, new: Path) -> bool:
-    return (old / DATABASE).exists() and not (new / DATABASE).exists()
-
-
-def _move(old: Path, new: Path, staged: Path, retired: Path) -> None:
+def _move(places: _Places) -> None:
+    old, new, copying, staged, retired = places
     new.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if new.exists():
         new.rmdir()  # fails unless it is empty, before anything has changed
@@ -69,17 +86,19 @@ def _move(old: Path, new: Path, staged: Path, retired: Path) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        _copy(old, staged)
+        _copy(old, copying)
+        shutil.rmtree(staged, ignore_errors=True)
+        _rename(copying, staged)
         _rename(old, retired)
 
 
-def _copy(old: Path, staged: Path) -> None:
-    shutil.rmtree(staged, ignore_errors=True)
+def _copy(old: Path, copy: Path) -> None:
+    shutil.rmtree(copy, ignore_errors=True)
     try:
-        staged.mkdir(mode=0o700)
-        shutil.copytree(old, staged, symlinks=True, dirs_exist_ok=True)
+        copy.mkdir(mode=0o700)
+        shutil.copytree(old, copy, symlinks=True, dirs_exist_ok=True)
     except OSError as error:
-        shutil.rmtree(staged, ignore_errors=True)
+        shutil.rmtree(copy, ignore_errors=True)
         # copytree gathers a failure for each file, and the first says it all.
         raise OSError(error.args[0][0][2]) if isinstance(error, shutil.Error) else error from None
     os.sync()

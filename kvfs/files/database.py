@@ -28,7 +28,7 @@ _SCHEMA = f"""
 """
 # Format 1 is whole without these, so a database gets them when it is first mounted.
 _OPTIONAL_TABLES = (
-    "marks (node INTEGER PRIMARY KEY, ctime_ns INTEGER NOT NULL, receipt BLOB, remark TEXT)",
+    "marks (node INTEGER PRIMARY KEY, ctime_ns INTEGER NOT NULL, receipt BLOB, remark BLOB)",
     # Appended bytes, since SQLite would write a whole value again to extend it.
     "tails (node INTEGER, start INTEGER, data BLOB NOT NULL, PRIMARY KEY (node, start))",
 )
@@ -51,8 +51,8 @@ class Row(NamedTuple):
 class Marks(NamedTuple):
     node: int
     ctime_ns: int
-    receipt: bytes | None
-    remark: str | None
+    receipt: bytes
+    remark: bytes
 
 
 class Content(NamedTuple):
@@ -141,12 +141,17 @@ class Database:
             db.executemany("DELETE FROM notes WHERE node = ?", removed + blank)
 
     def scrub(self) -> None:
-        """Wipe what deleted rows have left in the file, and give back the space that they took."""
+        """Wipe what deleted rows have left in the file, and give back the space that they took.
+
+        Reads may go on meanwhile, but nothing may be applied.
+        """
         with self._using() as db:
             if _pragma(db, "freelist_count") > _SPARE_PAGES:
                 shrinks = _pragma(db, "auto_vacuum")
                 db.executescript("PRAGMA incremental_vacuum" if shrinks else f"{_SHRINKING} VACUUM")
-            if zero_gaps(self._file, _pragma(db, "page_size")):
+            page_size = _pragma(db, "page_size")
+        if zero_gaps(self._file, page_size):
+            with self._using() as db:
                 db.execute("PRAGMA shrink_memory")  # or SQLite would write its copies back
 
     def join_tails(self) -> None:

@@ -35,10 +35,9 @@ class Node:
     ctime_ns: int
     size: int = 0
     digest: bytes = digest(b"")
-    # What the daemon has attached to a file. The tree only keeps them, and drops the receipt when
-    # the file is written. It is None for a file from a database that had no receipts.
-    receipt: bytes | None = b""
-    remark: str | None = None
+    # What the daemon has attached to a file. Writing to the file voids its receipt.
+    receipt: bytes = b""
+    remark: str = ""
     parent: "Node | None" = field(default=None, repr=False)
     children: dict[str, "Node"] = field(default_factory=dict, repr=False)
     # The content, while the database does not have it: not yet committed, or removed.
@@ -153,7 +152,7 @@ class Tree:
         node.receipt = receipt
         self._changed.add(node)
 
-    def set_remark(self, node: Node, remark: str | None) -> None:
+    def set_remark(self, node: Node, remark: str) -> None:
         if remark != node.remark:
             node.remark = remark
             self._changed.add(node)
@@ -210,9 +209,10 @@ class Tree:
 
 
 def _node(row: Row, marks: Marks | None) -> Node:
-    _, ctime_ns, receipt, remark = marks or Marks(row.id, row.mtime_ns, None, None)
+    _, ctime_ns, receipt, remark = marks or Marks(row.id, row.mtime_ns, b"", b"")
     name, access = os.fsdecode(row.name), Access(row.mode, row.uid, row.gid)
-    return Node(row.id, name, access, row.mtime_ns, ctime_ns, row.size, row.digest, receipt, remark)
+    content = row.size, row.digest, receipt, os.fsdecode(remark)
+    return Node(row.id, name, access, row.mtime_ns, ctime_ns, *content)
 
 
 def _changes(nodes: set[Node], notes: dict[Node, Note]) -> Changes:
@@ -223,7 +223,7 @@ def _changes(nodes: set[Node], notes: dict[Node, Note]) -> Changes:
             continue
         place = node.id, node.parent.id if node.parent else 0, os.fsencode(node.name)
         changes.rows.append(Row(*place, *node.access, node.mtime_ns, node.size, node.digest))
-        changes.marks.append(Marks(node.id, node.ctime_ns, node.receipt, node.remark))
+        changes.marks.append(Marks(node.id, node.ctime_ns, node.receipt, os.fsencode(node.remark)))
         if node.unsaved is not None:
             changes.contents[node.id] = node.unsaved
     return changes

@@ -9,7 +9,10 @@ import trio
 from kvfs.bell import Bell
 from kvfs.chat.reply import Part, Reply
 from kvfs.errors import Stopped
+from kvfs.files.database import digest
 from kvfs.files.tree import Access, Node
+from kvfs.prefixes.evidence import seal
+from kvfs.prefixes.record import Extent
 from kvfs.runner.job import Job, Report
 
 
@@ -85,7 +88,9 @@ class Ask:
     waiting_for: str | None = None
     # Set when it has started or ended. Until then an earlier answer may still be in place.
     judged: trio.Event = field(default_factory=trio.Event)
-    sources: tuple[object, ...] = ()  # the values of its folder's text that it can be answered from
+    # The source as it was stored and as it was read, which differ during an append.
+    sources: tuple[tuple[str, Extent] | None, ...] = ()
+    makes_way_for: int | None = None  # a process that is about to create a file as its answer
 
     answer: Answer = field(default_factory=Answer)
     text: bytearray = field(default_factory=bytearray)
@@ -93,3 +98,8 @@ class Ask:
     whole: bytes | None = None
     readers: int = 0
     serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def seal(self) -> str:
+        assert self.question is not None
+        return seal(digest(self.question))

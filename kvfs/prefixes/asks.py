@@ -1,8 +1,8 @@
-"""When an ask is answered, and what becomes of the answer that was there before.
+"""When an ask is answered.
 
 An ask waits until its text, its source and its options are whole and no copy is going on. It is
-then judged: the answer in its place stands if there is evidence that it belongs to this ask, and
-otherwise the ask runs. What is owed to an ask is a remark on its file, so it outlasts the daemon.
+then judged: either the answer in its place stands, or it runs. What is owed to an ask is a remark
+on its file, so it outlasts the daemon.
 """
 
 import stat
@@ -12,21 +12,26 @@ from contextlib import suppress
 import trio
 
 from kvfs.errors import UNEXPECTED, BadInput, Busy, Failed, KvfsError, Overloaded, describe
-from kvfs.files.database import digest
 from kvfs.files.tree import Node
 from kvfs.prefixes.answering import generate
 from kvfs.prefixes.answers import Ask
-from kvfs.prefixes.evidence import UNRECORDED, Receipt, seal
+from kvfs.prefixes.evidence import seal
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.names import MAX_PENDING_ASKS, answer_name, ask_name, is_answer
 from kvfs.prefixes.options_file import options_file, read_options
 from kvfs.prefixes.pairs import receipt_of
+from kvfs.prefixes.record import Extent
 from kvfs.prefixes.services import Services
+from kvfs.prefixes.standing import Standing
 
 PATIENCE_SECONDS = 30  # for a source or options whose writer has gone silent
-UNANSWERED = "kvfs stopped before it was answered: write it again"
-NO_SOURCE = "waiting for a source"
-_REFUSED = "its text, source or options could not be used: write it again"
+# A stored remark is one of these words, or else the cause of a failure.
+UNANSWERED, _NO_SOURCE, _REFUSED = "unanswered", "sourceless", "refused"
+_WORDING = {
+    UNANSWERED: "kvfs stopped before it was answered: write it again",
+    _NO_SOURCE: "waiting for a source",
+    _REFUSED: "its text, source or options could not be used: write it again",
+}
 _TOO_MANY = f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
 
 
@@ -34,6 +39,7 @@ class Asks:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._tree, self._files = services.tree, services.files
+        self._standing = Standing(services)
         self._pending: set[Ask] = set()
         self._copied: set[Ask] = set()  # these count against the limit only once they run
         self._held_up: dict[Ask, Folder] = {}
@@ -61,14 +67,15 @@ class Asks:
         if earlier := folder.asks.get(name):
             self._end(folder, earlier, Failed("another ask took its place"), judged=False)
         folder.report(file.name, None)
-        arrival = folder.pairs.brought.get(file.name)
+        author = folder.pairs.author_of(file.name)
         access = file.access._replace(mode=stat.S_IFREG | file.access.mode & 0o666 | 0o600)
-        ask = Ask(file, name, access, put, bool(arrival and folder.copy.includes(arrival.pid)))
+        ask = Ask(file, name, access, put, bool(author and folder.copy.includes(author.pid)))
         folder.asks[name] = ask
         (self._copied if ask.copied else self._pending).add(ask)
         self._tree.set_remark(file, UNANSWERED)
-        if self._is_plainly_stale(folder, ask):
-            self._clear_answer(folder, ask)
+        old = folder.directory.children.get(name)
+        if old and self._standing.is_plainly_stale(folder, ask, old):
+            self._standing.clear(folder, ask)
         self._advance(folder, ask)
 
     def follow(self, folder: Folder, name: str) -> None:
@@ -89,56 +96,58 @@ class Asks:
                 self.submit(folder, file, put=True)
 
     def displace(self, folder: Folder, answer: str) -> None:
-        """Somebody is making a file of an answer's name. In a copy, that may be the answer."""
-        ask = folder.asks.get(answer)
-        if ask and (ask.judged.is_set() or not folder.copy.going):
+        """Somebody is making a file of an answer's name. An ask that has not started goes on."""
+        if (ask := folder.asks.get(answer)) and ask.judged.is_set():
             self._end(folder, ask, Failed("its answer was replaced"))
+        elif ask:
+            ask.makes_way_for = None
         file = folder.directory.children.get(ask_name(answer))
         if file and answer not in folder.asks and file.name not in folder.sourceless_asks:
-            self._tree.set_remark(file, None)
+            self._tree.set_remark(file, "")
 
     def fail(self, folder: Folder, ask: Ask, cause: str) -> None:
         """The answer goes, and its readers get an error."""
         if not ask.answer.done:
             if not ask.judged.is_set():
-                self._clear_answer(folder, ask)
+                self._standing.clear(folder, ask)
             self._tree.set_remark(ask.file, cause)
             self._end(folder, ask, Failed(cause))
 
     def recover(self, folder: Folder, file: Node) -> None:
         """Call at mount for each file with a remark. No ask starts or keeps a stale answer."""
         name = answer_name(file.name)
-        if name is None or file.remark not in (UNANSWERED, NO_SOURCE):
+        if name is None or file.remark not in (UNANSWERED, _NO_SOURCE):
             return
         if folder.source is None:
             self._wait_for_source(folder, file)
             return
         ask = Ask(file, name, file.access, put=True, copied=False, question=self._tree.read(file))
         with suppress(KvfsError):
-            if self._answer_stands(folder, ask):
-                self._tree.set_remark(file, None)
+            old = folder.directory.children.get(name)
+            if old and self._standing.confirm(folder, ask, old):
+                self._tree.set_remark(file, "")
                 return
-        self._clear_answer(folder, ask)
+        self._standing.clear(folder, ask)
         self._tree.set_remark(file, UNANSWERED)
 
     def status_lines(self, folder: Folder) -> Iterator[str]:
         """What is to be said of each ask: why it waits or failed, or what its answer lacks."""
         children, context = folder.directory.children, None
         with suppress(BadInput):
-            context = self._context(folder) if folder.source else None
+            context = self._standing.context(folder) if folder.source else None
         for name, file in children.items():
             if is_answer(name) and name not in folder.asks and (receipt := receipt_of(file)):
                 asked = children.get(name := ask_name(name))
                 if receipt.cut:
                     yield f"{name}: its answer was cut short by {receipt.cut}"
-                if context and asked and receipt.is_outdated(seal(asked.digest), context):
+                if context and asked and not receipt.is_for(seal(asked.digest), context):
                     yield f"{name}: its answer is from an earlier text, source or options"
             elif file.remark and (answer := answer_name(name)):
                 if ask := folder.asks.get(answer):
                     if ask.waiting_for:
                         yield f"{name}: waiting for {ask.waiting_for}"
                 elif not (file.remark == _REFUSED and name in folder.problems):
-                    yield f"{name}: {file.remark}"
+                    yield f"{name}: {_WORDING.get(file.remark, file.remark)}"
 
     def tick(self) -> None:
         for ask, folder in list(self._held_up.items()):
@@ -162,6 +171,7 @@ class Asks:
             return
         if ask.question is None:
             if self._files[ask.file].writers:
+                ask.waiting_for = "its writer to close it"
                 return
             ask.question, ask.written = self._files.content(ask.file), trio.current_time()
         try:
@@ -171,8 +181,7 @@ class Asks:
 
     def _judge(self, folder: Folder, ask: Ask) -> None:
         old = folder.directory.children.get(ask.answer_name)
-        # A copy keeps even an answer to an earlier source, so this need not wait for the rest.
-        if old and self._is_vouched_for(folder, ask, old) and folder.pairs.came_alike(old):
+        if old and self._standing.is_faithful_copy(folder, ask, old, whole=True):
             return self._keep(folder, ask, old)
         self._held_up.pop(ask, None)
         ask.waiting_for = (
@@ -180,7 +189,7 @@ class Asks:
         )
         if ask.waiting_for:
             return None
-        if old and self._answer_stands(folder, ask):
+        if old and self._standing.confirm(folder, ask, old):
             return self._keep(folder, ask, old)
         return self._start(folder, ask)
 
@@ -198,67 +207,19 @@ class Asks:
                 return f"{node.name} to be closed by its writer"
         return None
 
-    def _answer_stands(self, folder: Folder, ask: Ask) -> bool:
-        if (old := folder.directory.children.get(ask.answer_name)) is None:
-            return False
-        receipt, context = receipt_of(old), self._context(folder)
-        if folder.pairs.came_in(folder.copy, old):
-            self._tree.set_receipt(
-                old, str(Receipt(seal(old.digest), _seal(ask), context)).encode()
-            )
-            return True
-        current = receipt is not None and receipt.is_for(_seal(ask), context)
-        return current and (ask.put or self._is_vouched_for(folder, ask, old))
-
-    def _is_vouched_for(self, folder: Folder, ask: Ask, answer: Node) -> bool:
-        whole = ask.question is not None and not self._files[answer].writers
-        return whole and folder.pairs.are_listed_together(answer, _seal(ask))
-
-    def _is_plainly_stale(self, folder: Folder, ask: Ask) -> bool:
-        """Whether the answer in place can go before the ask is whole.
-
-        Where there is no source, a user's `ask` and `answer` may be just files.
-        """
-        old = folder.directory.children.get(ask.answer_name)
-        if old is None or folder.copy.going or old.name in folder.pairs.brought:
-            return False
-        if (receipt := receipt_of(old)) is None:
-            return not ask.put and folder.source is not None
-        whole = not self._files[ask.file].writers
-        return not ask.put or (whole and receipt.ask not in ("", seal(ask.file.digest)))
-
-    def _clear_answer(self, folder: Folder, ask: Ask) -> None:
-        """Only what kvfs generated is replaced, and by a mere move only if it knows for what."""
-        old = folder.directory.children.get(ask.answer_name)
-        if old is None or old.is_directory:
-            return
-        receipt = receipt_of(old)
-        replaceable = receipt and not (ask.put and receipt.context == UNRECORDED)
-        if replaceable and not (self._files[old].writers or self._is_vouched_for(folder, ask, old)):
-            self._tree.remove(old)
-            self._services.announce(folder.directory, old.name)
-        else:
-            folder.displaced.set_aside(old, old.name)
-
-    def _context(self, folder: Folder) -> str:
-        source, options = folder.source, options_file(self._tree, folder.directory)
-        assert source is not None
-        digests = (self._files.digest(node) for node in (source, options) if node)
-        return seal(source.name.encode(), *digests)
-
     def _wait_for_source(self, folder: Folder, file: Node) -> None:
-        self._tree.set_remark(file, NO_SOURCE)
+        self._tree.set_remark(file, _NO_SOURCE)
         folder.sourceless_asks[file.name] = file
 
     def _keep(self, folder: Folder, ask: Ask, answer: Node) -> None:
-        self._tree.set_remark(ask.file, None)
+        self._tree.set_remark(ask.file, "")
         ask.whole = self._tree.read(answer)
         self._end(folder, ask)
 
     def _start(self, folder: Folder, ask: Ask) -> None:
         source, file = folder.source, options_file(self._tree, folder.directory)
         assert source is not None
-        self._clear_answer(folder, ask)
+        self._standing.clear(folder, ask)
         if ask.answer_name in folder.directory.children:
             raise Failed(f"{ask.answer_name} is a directory")
         if self._services.stopping:
@@ -267,8 +228,8 @@ class Asks:
             raise Overloaded(_TOO_MANY)
         options = read_options(self._files.content(file) if file else b"")
         # As a reader would get it, with what an open handle has appended.
-        text, context = self._files.content(source), self._context(folder)
-        ask.sources = folder.text, (source.name, (len(text), self._files.digest(source)))
+        text, context = self._files.content(source), self._standing.context(folder)
+        ask.sources = folder.text, (source.name, Extent(len(text), self._files.digest(source)))
         ask.judged.set()
         self._pending.add(ask)
         folder.pairs.forget(ask.answer_name)
@@ -291,8 +252,8 @@ class Asks:
         self._withdraw(folder, ask)
         file = tree.create(folder.directory, ask.answer_name, ask.access)
         tree.write(file, ask.whole)
-        tree.set_receipt(file, str(Receipt(seal(file.digest), _seal(ask), context, cut)).encode())
-        tree.set_remark(ask.file, None)
+        self._standing.sign(file, ask, context, cut)
+        tree.set_remark(ask.file, "")
         self._services.announce(folder.directory, file.name)
         await self._services.try_commit()
         ask.answer.end()
@@ -312,8 +273,3 @@ class Asks:
         self._pending.discard(ask)
         self._copied.discard(ask)
         self._held_up.pop(ask, None)
-
-
-def _seal(ask: Ask) -> str:
-    assert ask.question is not None
-    return seal(digest(ask.question))

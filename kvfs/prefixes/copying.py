@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Copy:
-    phase: Phase = Phase.ENDED
+    going: bool = False
     # These three outlast the end, so that a copy that has only stalled goes on where it was.
     copiers: frozenset[int] = frozenset()
     proven: bool = False
@@ -66,8 +66,8 @@ class Copy:
     removed: frozenset[tuple[int, str]] = frozenset()
 
     @property
-    def going(self) -> bool:
-        return self.phase is not Phase.ENDED
+    def phase(self) -> Phase:
+        return Phase.ENDED if not self.going else Phase.PROVEN if self.proven else Phase.SUSPECTED
 
     @property
     def hides_anything(self) -> bool:
@@ -78,7 +78,7 @@ class Copy:
         """Whether its end is the time to compute what is missing."""
         return not self.brought.isdisjoint((*SOURCES, CHUNKS))
 
-    def includes(self, pid: int | None) -> bool:
+    def includes(self, pid: int) -> bool:
         return self.going and pid in self.copiers
 
     def is_blind(self, pid: int) -> bool:
@@ -113,7 +113,7 @@ class Copy:
 
     def ended(self) -> "Copy":
         maker = self.maker if self.brought.isdisjoint(SOURCES) else None
-        return replace(self, phase=Phase.ENDED, maker=maker, removed=frozenset())
+        return replace(self, going=False, maker=maker, removed=frozenset())
 
     def _is_finished_by(self, call: Call) -> bool:
         """A copier dates the directory last. None waits for a result, or writes a source twice."""
@@ -158,12 +158,11 @@ class Copy:
         copy = (
             self if same else Copy(maker=self.maker, exclusive=self.exclusive, removed=self.removed)
         )
-        proven = copy.proven or act is Act.PROVE
         return replace(
             copy,
-            phase=Phase.PROVEN if proven else Phase.SUSPECTED,
+            going=True,
             copiers=copy.copiers | {pid},
-            proven=proven,
+            proven=copy.proven or act is Act.PROVE,
             brought=copy.brought | ({name} & {*SOURCES, *IN_PREFIX}),
             last_write=now,
             finished=False,

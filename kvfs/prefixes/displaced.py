@@ -60,6 +60,10 @@ class Displaced:
             return self._services.files.content(latest) if latest.exists else None
         return latest
 
+    def keep_all(self) -> None:
+        """Another copy has begun, whose evidence says nothing of the files that came before."""
+        self._doubtful.clear()
+
     def rest(self) -> None:
         self._latest.clear()
 

@@ -10,7 +10,7 @@ from kvfs.files.database import digest
 from kvfs.inputs import read_json, read_text
 from kvfs.prefixes.names import MODEL, STATS, STATUS, TOKENS
 
-UNRECORDED = "0"  # the context of an answer that kvfs generated, when it is not known
+ANOTHER_ASK = "0"  # the context of an answer that kvfs generated, but not for the ask beside it
 _SEAL_BYTES = 8
 _STATUS = re.compile(
     rb"(ready|partial \d+/\d+|prefilling \d+/\d+ .*|(?P<error>error): .*)\n(.*: .*\n)*"
@@ -27,8 +27,8 @@ def seal(*parts: bytes) -> str:
 class Receipt(NamedTuple):
     """The seals of an answer, of its ask, and of the source and options that it was made with.
 
-    `ask` is empty if nothing is known of it, and `context` if kvfs did not generate the answer.
-    `cut` names the limit that cut it short, if one did.
+    In a meta.json, `ask` is empty if there is none, and `context` if kvfs did not generate the
+    answer. `cut` names the limit that cut it short, if one did.
     """
 
     answer: str
@@ -38,9 +38,6 @@ class Receipt(NamedTuple):
 
     def is_for(self, ask: str, context: str) -> bool:
         return (self.ask, self.context) == (ask, context)
-
-    def is_outdated(self, ask: str, context: str) -> bool:
-        return self.context != UNRECORDED and not self.is_for(ask, context)
 
     def __str__(self) -> str:
         return "-".join(self)
@@ -64,10 +61,9 @@ class Meta(BaseModel):
     modified: str | None
     used: str | None
     last: dict[str, Any] | None
-    # A receipt for each answer, or None for a private one. Exports of format 1 may lack the key.
-    answers: (
-        dict[str, Annotated[str, StringConstraints(pattern=r"^\w*(-\w*){3}$")] | None] | None
-    ) = None
+    # The seals of the source and options, and each answer's receipt. kvfs 0.1.0 wrote neither.
+    inputs: dict[str, str] = {}
+    answers: dict[str, Annotated[str, StringConstraints(pattern=r"^\w*(-\w*){3}$")]] | None = None
 
 
 def as_meta(data: bytes) -> Meta | None:

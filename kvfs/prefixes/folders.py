@@ -12,6 +12,7 @@ from kvfs.prefixes.copying import TOOLS, Act, Call, Copy, Phase
 from kvfs.prefixes.evidence import as_meta
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.names import META, OPTIONS, SOURCES, answer_name, is_answer
+from kvfs.prefixes.pairs import Author
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
 from kvfs.processes import Process, has_ended
@@ -53,14 +54,13 @@ class Folders:
         assert node.parent is not None
         folder, name = self[node.parent], node.name
         self.hear(folder, act, name, process)
+        author = Author(process.pid, exclusive=act is Act.CREATE)
         if is_answer(name):
             self._asks.displace(folder, name)
-            folder.pairs.bring(name, process.pid, exclusive=act is Act.CREATE)
+            folder.pairs.note(name, author)
         elif answer_name(name) and stat.S_ISREG(node.access.mode):
-            folder.pairs.bring(name, process.pid, exclusive=act is Act.CREATE)
+            folder.pairs.note(name, author)
             self._asks.submit(folder, node, put=put or process.name in TOOLS)
-        elif name in SOURCES and not folder.copy.going and folder.prefix:
-            folder.pairs.forget_answers()
 
     def changed(self, directory: Node, name: str) -> Folder:
         """Call after a name was made or removed, and when its file has been saved or closed."""
@@ -70,7 +70,7 @@ class Folders:
         if is_answer(name):
             self._adopt(folder, name)
         if name not in directory.children and not folder.copy.going:
-            folder.pairs.brought.pop(name, None)
+            folder.pairs.new.pop(name, None)
         if name in SOURCES or name == OPTIONS:
             if name not in directory.children:  # a line about it may quote it
                 folder.problems.clear()
@@ -133,6 +133,8 @@ class Folders:
             self._copying.add(folder)
         else:
             self._copying.discard(folder)
+        if copy.going and copy.copiers.isdisjoint({0, *before.copiers}):
+            folder.displaced.keep_all()
         if copy.finished and not before.finished:
             folder.pairs.expect_no_more()
         if before.going and not copy.going:
@@ -140,7 +142,7 @@ class Folders:
             if before.brings_state:
                 folder.complete_copy()
             self._asks.follow_all(folder)
-            folder.pairs.forget_judged(folder.has_judged)
+            folder.pairs.copy_ended(folder.has_judged)
 
     # Time
 

@@ -1,18 +1,15 @@
-"""Which asks and answers have been brought to a directory, and which of them belong together."""
+"""Which asks and answers have come to a directory, and what speaks for their belonging together."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfs.files.tree import Node
-from kvfs.prefixes.copying import Copy
-from kvfs.prefixes.evidence import UNRECORDED, Meta, Receipt, seal
-from kvfs.prefixes.names import ask_name, is_answer
+from kvfs.prefixes.evidence import ANOTHER_ASK, Meta, Receipt, seal
+from kvfs.prefixes.names import OPTIONS, SOURCES, ask_name, is_answer
 
 
 def receipt_of(answer: Node) -> Receipt | None:
-    """None if the file is not as kvfs generated it."""
-    if answer.receipt is None:
-        return Receipt(seal(answer.digest), "", UNRECORDED)
+    """None unless the file is as kvfs generated it."""
     return Receipt.parse(answer.receipt.decode()) if answer.receipt else None
 
 
@@ -22,76 +19,90 @@ def listed_receipt(answer: Node, ask: Node | None) -> Receipt:
     beside = seal(ask.digest) if ask else ""
     if (receipt := receipt_of(answer)) is None:
         return Receipt(seal(answer.digest), beside, "")
-    return receipt if receipt.ask == beside else receipt._replace(ask=beside, context=UNRECORDED)
+    return receipt if receipt.ask == beside else receipt._replace(ask=beside, context=ANOTHER_ASK)
+
+
+def listed_inputs(directory: Node) -> dict[str, str]:
+    files = filter(None, map(directory.children.get, (*SOURCES, OPTIONS)))
+    return {file.name: seal(file.digest) for file in files}
+
+
+class Author(NamedTuple):
+    pid: int
+    exclusive: bool
 
 
 class Coming(NamedTuple):
-    """How a file came."""
-
-    pid: int | None  # None once that copy is finished
-    exclusive: bool
+    author: Author | None  # None once it has said that no more will come
     again: bool
-    expects_room: bool  # whether its writer would stumble over a pending answer
 
 
 class Pairs:
-    """A file counts as brought from when it is written until an ask has been judged by it."""
+    """A file is new from when it is written until an ask has been judged by it.
+
+    That can outlast its copy, which may only have stalled between an answer and its ask.
+    """
 
     def __init__(self) -> None:
-        self.brought: dict[str, Coming] = {}
-        # From the last meta.json that was brought, if that lists any.
-        self._receipts: dict[str, str | None] | None = None
+        self.new: dict[str, Coming] = {}
+        self._meta: Meta | None = None  # the last that came
+        self._since_last_copy: set[str] = set()  # of the answers
 
-    def bring(self, name: str, pid: int, *, exclusive: bool) -> None:
-        self.brought[name] = Coming(pid, exclusive, name in self.brought, exclusive)
-
-    def make_way(self, answer: str, pid: int) -> None:
-        """A process means to write a pending answer, which must be out of its sight for that."""
-        name = ask_name(answer)
-        came = self.brought.get(name, Coming(pid, False, True, True))
-        self.brought[name] = came._replace(pid=pid, expects_room=True)
+    def note(self, name: str, author: Author) -> None:
+        self.new[name] = Coming(author, again=name in self.new)
+        if is_answer(name):
+            self._since_last_copy.add(name)
 
     def vouch(self, meta: Meta) -> None:
-        self._receipts = meta.answers
+        self._meta = meta
+
+    def author_of(self, name: str) -> Author | None:
+        return self.new[name].author if name in self.new else None
+
+    # What speaks for a pair
+
+    @property
+    def has_receipts(self) -> bool:
+        return self._meta is not None and self._meta.answers is not None
 
     def receipt_for(self, answer: Node) -> Receipt | None:
-        """What a brought meta.json says of exactly this brought answer."""
-        listed = (self._receipts or {}).get(answer.name) if answer.name in self.brought else None
-        receipt = Receipt.parse(listed) if listed else None
+        """What a copied meta.json says of exactly this new answer."""
+        answers = self._meta.answers if self._meta and answer.name in self.new else None
+        receipt = (
+            Receipt.parse(answers[answer.name]) if answers and answer.name in answers else None
+        )
         return receipt if receipt and receipt.answer == seal(answer.digest) else None
 
     def are_listed_together(self, answer: Node, ask: str) -> bool:
-        """Whether a brought meta.json names this answer as that of an ask, given by its seal."""
-        receipt, came = self.receipt_for(answer), self.brought.get(ask_name(answer.name))
+        """Whether a copied meta.json names this answer as that of an ask, given by its seal."""
+        receipt, came = self.receipt_for(answer), self.new.get(ask_name(answer.name))
         return bool(receipt and receipt.ask == ask and came and not came.again)
 
-    def came_alike(self, answer: Node) -> bool:
-        """A guess, which can only speak against a pair: whether one writer made both files."""
-        first, second = map(self.brought.get, (answer.name, ask_name(answer.name)))
-        return bool(first and second and first.pid is not None and first[:2] == second[:2])
+    def has_listed_inputs(self, directory: Node, *, whole: bool) -> bool:
+        """Whether the source and options are those in the copied meta.json, or some of them."""
+        here, listed = listed_inputs(directory), self._meta.inputs if self._meta else {}
+        return here == listed if whole else here.items() <= listed.items()
 
-    def came_in(self, copy: Copy, answer: Node) -> bool:
-        """Where no receipt can tell: whether one proven copy wrote both files, once each."""
-        if self._receipts is not None and self._receipts.get(answer.name, "") is not None:
-            return False
-        if not (copy.proven and self.came_alike(answer)):
-            return False
-        first, second = self.brought[answer.name], self.brought[ask_name(answer.name)]
-        return first.pid in copy.copiers and not (first.again or second.again)
+    def came_alike(self, answer: str) -> bool:
+        """A guess, which can only speak against a pair: whether one author made both files."""
+        author = self.author_of(answer)
+        return author is not None and author == self.author_of(ask_name(answer))
 
-    def forget_judged(self, is_judged: Callable[[str], bool]) -> None:
-        """An answer that still lacks its ask stays brought, since its copy may have stalled."""
-        for name in [name for name in self.brought if is_answer(name) and is_judged(name)]:
-            self.forget(name)
+    def came_once(self, answer: str) -> bool:
+        return not any(self.new[name].again for name in (answer, ask_name(answer)))
 
-    def expect_no_more(self) -> None:
-        for name, came in self.brought.items():
-            if is_answer(name) and ask_name(name) not in self.brought:
-                self.brought[name] = came._replace(pid=None)
+    # Forgetting
 
     def forget(self, answer: str) -> None:
-        self.brought.pop(answer, None)
-        self.brought.pop(ask_name(answer), None)
+        self.new.pop(answer, None)
+        self.new.pop(ask_name(answer), None)
 
-    def forget_answers(self) -> None:
-        self.brought = {name: came for name, came in self.brought.items() if not is_answer(name)}
+    def expect_no_more(self) -> None:
+        for name in self._since_last_copy:
+            if name in self.new and ask_name(name) not in self.new:
+                self.new[name] = self.new[name]._replace(author=None)
+
+    def copy_ended(self, is_judged: Callable[[str], bool]) -> None:
+        names, self._since_last_copy = self._since_last_copy, set()
+        for name in filter(is_judged, names):
+            self.forget(name)

@@ -9,11 +9,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from kvfs.engine.settings import Mode
+from kvfs.files.tree import Node
 from kvfs.prefixes.answers import Ask
 from kvfs.prefixes.asks import Asks
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.names import PIN, SOURCES, ask_name, is_answer
-from kvfs.prefixes.pairs import listed_receipt
+from kvfs.prefixes.pairs import listed_inputs, listed_receipt
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
 from kvfs.runner.job import Job
@@ -58,7 +59,8 @@ class Reports:
             "modified": _time(prefix.source.mtime_ns / 1e9),
             "used": _time(record.claim.hold.used),
             "last": record.last and _rounded(record.last),
-            "answers": _receipts(prefix),
+            "inputs": listed_inputs(prefix.directory),
+            "answers": _receipts(prefix.directory),
         }
 
     def model(self) -> dict[str, Any]:
@@ -163,16 +165,10 @@ class Reports:
         return max((label.end for label in labels[len(chunks) :] if label.end <= reach), default=0)
 
 
-def _receipts(prefix: Prefix) -> dict[str, str | None]:
-    """What lets a copy of the prefix keep its answers. A seal could confirm a guess at a text, so
-    files that are more private than the source get none."""
-    children, readers, found = prefix.directory.children, prefix.source.access.mode & 0o044, {}
-    for name, answer in children.items():
-        if is_answer(name):
-            ask = children.get(ask_name(name))
-            private = any(file and readers & ~file.access.mode for file in (ask, answer))
-            found[name] = None if private else str(listed_receipt(answer, ask))
-    return found
+def _receipts(directory: Node) -> dict[str, str]:
+    files = directory.children
+    answers = filter(is_answer, files)
+    return {name: str(listed_receipt(files[name], files.get(ask_name(name)))) for name in answers}
 
 
 def _progress(name: str, job: Job) -> dict[str, Any]:

@@ -107,6 +107,10 @@ def test_a_crash_at_every_step_of_the_move_loses_nothing(places, monkeypatch):
                 survived = default_dir.carry_over()
             except Crash:
                 survived = None
+        assert contents(default_dir.current()) == contents(FORMAT_1)
+        if step % 2 and not old.exists():  # a cleaner comes by
+            for leftover in old.parent.iterdir():
+                shutil.rmtree(leftover)
         with monkeypatch.context() as patch:
             patch.setattr(os, "sync", lambda: None)
             assert default_dir.carry_over() == new

@@ -47,7 +47,8 @@ def test_a_second_writer_to_a_running_ask_is_refused(mount):
     start_endless(m)
     with fails_with(errno.EBUSY):
         (m / "a/ask").write_text("again")
-    assert (m / "a/ask").read_text() == "Q:"
+    m.sh("touch a/ask a/answer")
+    assert ((m / "a/ask").read_text(), m.stat("pending_asks")) == ("Q:", 1)
     (m / "a/answer").unlink()
     m.assert_answers("a", text(300))
 

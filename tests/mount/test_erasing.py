@@ -18,7 +18,7 @@ def test_an_ask_shows_in_no_report_and_goes_with_its_file(mount):
     (m / "a/options.json").write_text('{"max_tokens": 4}')
     m.sh("umask 077; echo hunter2 > a/ask; cat a/answer")
     assert "hunter2" not in m.sh("cat a/meta.json a/status a/tokens")
-    assert m.meta("a")["answers"] == {"answer": None}
+    assert (m / "a/meta.json").stat().st_mode & 0o777 == 0o600  # it has the ask's seal
     assert traces(m, b"hunter2")
     m.sh("rm a/ask a/answer")
     wait_until(lambda: not traces(m, b"hunter2"), 5, 0.1)

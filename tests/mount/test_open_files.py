@@ -82,6 +82,18 @@ def test_a_large_file_is_in_memory_once_and_an_append_writes_little(mount):
     wait_until(lambda: (m.cache / "kvfs.db").stat().st_size < MIB)
 
 
+def test_a_file_that_is_set_aside_holds_what_was_written_wherever_that_was(mount):
+    m = mount()
+    m.write("a", "text")
+    with open(m / "a/tokens", "wb") as file:
+        file.write(b"????body and more")
+        file.seek(0)
+        file.write(b"HEAD")
+        file.truncate(8)
+    m.sh("echo note >> a/status")
+    assert m.sh("cat a/tokens.orig a/status.orig") == "HEADbodynote\n"
+
+
 def test_the_change_time_only_goes_forward(mount):
     m = mount()
     m.sh("echo text > f")

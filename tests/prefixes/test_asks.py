@@ -1,5 +1,7 @@
 """When an ask runs, waits, or keeps the answer that is there."""
 
+import os
+
 import pytest
 import trio
 
@@ -112,6 +114,35 @@ async def test_an_answer_in_doubt_cannot_be_moved_away(world):
     await script.write("a/ask", "Q")
     with pytest.raises(OSError, match="busy"):
         await world.program().rename("a/answer", "result")
+
+
+async def test_an_open_ask_says_so_and_outlasts_a_placeholder_for_its_answer(world):
+    await prefix(script := world.program())
+    file = await script.open("a/ask", "w")
+    await script.write("a/answer", "wait")
+    await trio.sleep(60)
+    assert await world.status("a") == ["ready", "ask: waiting for its writer to close it"]
+    file.write("Q")
+    await file.close()
+    assert await script.read("a/answer") == reply(SOURCE + "Q", 16)
+
+
+async def test_an_ask_that_is_removed_and_appended_to_afresh_is_the_one_answered(world):
+    await (script := world.program()).mkdir("a")
+    await script.bring("a", {"options.json": '{"max_tokens": 16}', "prompt": SOURCE, "ask": "One"})
+    await script.remove("a/ask")
+    await script.write("a/ask", "Two", "a")
+    assert await script.read("a/answer") == reply(SOURCE + "Two", 16)
+
+
+async def test_a_failure_can_be_stored_whatever_the_name(unmounted):
+    script, name = unmounted.program(), os.fsdecode(b"caf\xe9")
+    async with unmounted.mounted():
+        await prefix(script)
+        await script.mkdir(f"a/{name}.answer")
+        await script.write(f"a/{name}.ask", "Q")
+    async with unmounted.mounted():
+        assert b"caf\xe9.answer is a directory" in await script.read_bytes("a/status")
 
 
 async def test_two_writers_cannot_share_an_ask(world):

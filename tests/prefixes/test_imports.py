@@ -27,7 +27,9 @@ async def exported(world, *, stale=False, listed=True):
     await trio.sleep(5)
     if not listed:  # as kvfs 0.1.0 wrote it
         meta = json.loads(files["meta.json"])
-        files["meta.json"] = json.dumps({k: v for k, v in meta.items() if k != "answers"}).encode()
+        files["meta.json"] = json.dumps(
+            {k: v for k, v in meta.items() if k not in ("inputs", "answers")}
+        ).encode()
     world.counts.computed_tokens = world.counts.generated_tokens = 0
     return files
 
@@ -113,15 +115,42 @@ async def test_a_finished_copy_does_not_lend_a_stale_answer_to_the_same_question
     assert await ask(script, "Q") == reply(SOURCE + "Q", 16)
 
 
+@pytest.mark.parametrize("stale", [False, True])
+async def test_a_kept_answer_still_says_that_it_was_cut_or_is_outdated(world, stale):
+    files = await exported(world, stale=stale)
+    await (cp := world.program("cp")).mkdir("a")
+    await cp.bring("a", files)
+    assert await world.status("a") == ["ready", CUT, *[OUTDATED] * stale]
+
+
 @pytest.mark.parametrize("edited", ["prompt", "options.json"])
-async def test_a_kept_answer_says_that_it_was_cut_and_when_it_is_outdated(world, edited):
+async def test_an_edited_copy_is_asked_again_and_its_answer_set_aside(world, edited):
     files = await exported(world)
-    for path, changes in ("same", {}), ("edited", {edited: files[edited] + b" "}):
-        await (cp := world.program("cp")).mkdir(path)
-        await cp.bring(path, files | changes)
+    for seed in range(6):
+        await (script := world.program()).mkdir(path := str(seed))
+        await script.bring(path, shuffled(files | {edited: files[edited] + b" "}, seed))
+        assert await script.read(f"{path}/answer") == reply(
+            SOURCE + " " * (edited == "prompt") + "Q", 16
+        )
+        assert await script.read_bytes(f"{path}/answer.orig") == files["answer"]
+
+
+async def test_an_ask_long_after_a_copy_without_receipts_is_no_part_of_it(world):
+    files = await exported(world, listed=False)
+    del files["ask"]
+    await (anyone := world.program(pid=0)).mkdir("a")
+    await anyone.bring("a", files, "w")
     await trio.sleep(5)
-    assert await world.status("same") == ["ready", CUT]
-    assert await world.status("edited") == ["ready", CUT, OUTDATED]
+    assert await ask(anyone, "New") == reply(SOURCE + "New", 16)
+
+
+async def test_a_later_copy_proves_nothing_about_an_earlier_file(world):
+    files = await exported(world)
+    await prefix(script := world.program())
+    await script.write("a/status", "ready\n")
+    await trio.sleep(5)
+    await world.program("cp").bring("a", only(files, "meta.json"), "w")
+    assert await script.read("a/status.orig") == "ready\n"
 
 
 async def test_a_hidden_answer_appears_within_2_seconds_though_its_writer_goes_on_elsewhere(world):

@@ -74,7 +74,7 @@ class Derived(Entry):
         if not writes(flags):
             return await self.reader(caller)
         self.library.folders.hear(self.folder, Act.WRITE, self.name, caller.process)
-        return Overwriter(self, caller)
+        return Overwriter(self, caller, appends=bool(flags & os.O_APPEND))
 
     async def reader(self, caller: Caller) -> Handle:
         return Snapshot(await self.content())
@@ -98,14 +98,19 @@ class Derived(Entry):
 class Overwriter(Handle):
     """Collects what is written in place of one of the daemon's files."""
 
-    def __init__(self, file: Derived, caller: Caller) -> None:
+    def __init__(self, file: Derived, caller: Caller, *, appends: bool = False) -> None:
+        self._appends = appends
         self._file = file
         self._caller = caller
         self._written = OpenFile(b"")
         self._kept: Node | None = None
 
     def write(self, offset: int, data: bytes) -> None:
-        self._written.write(self, len(self._written.data), data)
+        self._written.write(self, len(self._written.data) if self._appends else offset, data)
+
+    def truncate(self, size: int) -> None:
+        if self._written.data:
+            self._written.truncate(self, size)
 
     async def flush(self) -> None:
         tree, data = self._file.library.services.tree, bytes(self._written.data)
@@ -128,9 +133,13 @@ class Report(Derived):
             return derived_attributes(self.folder, prefix.record.tokens_file_size)
         # It changes with every use. So rsync sends it, and it can vouch for the other files.
         plain, used = await super().attributes(), int(prefix.record.claim.hold.used * 1e9)
-        return plain._replace(
-            mtime_ns=max(plain.mtime_ns, used), ctime_ns=max(plain.ctime_ns, used)
-        )
+        times = max(plain.mtime_ns, used), max(plain.ctime_ns, used)
+        # A seal could confirm a guess at a text, so it is as private as each file that it seals.
+        mode = plain.access.mode
+        for name, file in self.folder.directory.children.items():
+            if name == names.OPTIONS or names.is_answer(name) or names.answer_name(name):
+                mode &= file.access.mode | ~0o044
+        return Attributes(plain.access._replace(mode=mode), plain.size, *times)
 
     async def reader(self, caller: Caller) -> Handle:
         if self.name != names.STATUS:

@@ -132,11 +132,8 @@ class Writer(Reader):
     def _changing(self) -> Iterator[None]:
         folder, node = self._folder, self._node
         # A file that was renamed onto an ask while this handle had it is that ask already.
-        asked = (
-            folder
-            and self in self._file.writers
-            and folder.asks.get(names.answer_name(node.name) or "")
-        )
+        ask = folder.asks.get(names.answer_name(node.name) or "") if folder else None
+        asked = ask and ask.file is node and self in self._file.writers
         begins = self._name is None and not asked
         if folder and begins:
             self._library.asks.admit(folder, node.name, self._process.pid)

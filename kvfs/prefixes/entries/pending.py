@@ -6,6 +6,7 @@ for the true size, and the others see its time move and fail when they close it.
 """
 
 import errno
+import os
 import time
 
 from kvfs.chat.reply import Text
@@ -16,6 +17,7 @@ from kvfs.prefixes.entries.base import Attributes, Entry, Handle, Numbering, ref
 from kvfs.prefixes.folder import Folder
 from kvfs.prefixes.library import Library
 from kvfs.prefixes.names import ask_name
+from kvfs.prefixes.pairs import Author
 from kvfs.processes import Caller
 
 
@@ -30,27 +32,30 @@ class PendingAnswer(Entry):
 
     def is_hidden_from(self, caller: Caller) -> bool:
         """A copier that has brought the ask may be about to create its answer."""
-        came = self.folder.pairs.brought.get(ask_name(self.ask.answer_name))
-        return bool(
-            came and came.expects_room and self._may_be_copied() and came.pid == caller.process.pid
-        )
+        ask, pid = self.ask, caller.process.pid
+        author = self.folder.pairs.author_of(ask_name(ask.answer_name))
+        expected = self.folder.copy.going and author == Author(pid, exclusive=True)
+        return not ask.judged.is_set() and (expected or ask.makes_way_for == pid)
 
     async def attributes(self) -> Attributes:
         now = time.time_ns()
         return Attributes(self.ask.access, len(self.ask.whole or b""), now, now)
 
     async def until_sized(self, caller: Caller) -> None:
-        if caller.process.name in TOOLS and not self._may_be_copied():
+        own_copy = self.folder.copy.going and not self.ask.judged.is_set()
+        if caller.process.name in TOOLS and not own_copy:
             await self.ask.answer.wait()
 
     async def open(self, flags: int, caller: Caller) -> Handle:
         if not writes(flags):
             self.library.folders.hear(self.folder, Act.WAIT, "", caller.process)
             return _Stream(self)
-        if self._may_be_copied():
-            self.folder.pairs.make_way(self.ask.answer_name, caller.process.pid)
-        else:
+        if not self.ask.judged.is_set():
+            self.ask.makes_way_for = caller.process.pid
+        elif flags & os.O_TRUNC:
             self.cancel()
+        else:
+            raise refusal(errno.EBUSY)
         raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
 
     async def content(self) -> bytes:
@@ -58,9 +63,6 @@ class PendingAnswer(Entry):
 
     def cancel(self) -> None:
         self.library.asks.fail(self.folder, self.ask, "it was interrupted")
-
-    def _may_be_copied(self) -> bool:
-        return self.folder.copy.going and not self.ask.judged.is_set()
 
 
 class _Stream(Handle):
