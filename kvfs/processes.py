@@ -39,6 +39,11 @@ class Caller:
         return Process(int(status.get("Tgid", self.thread)), status.get("Name", ""))
 
 
+def pid_namespace() -> int:
+    """A pid names a process only to those who share this."""
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
 def has_ended(pid: int) -> bool:
     """A main thread is a zombie before the others have ended, and until then files stay open."""
     status = _status(pid)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -130,7 +131,12 @@ class Mount:
 
     @property
     def log(self):
-        return self._log.read_text(errors="replace").replace(self._greeting, "")
+        """What kvfs itself has logged."""
+        return re.sub(r"(?m)^llama\.cpp: .*\n", "", self.output).replace(self._greeting, "")
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
 
     @property
     def _greeting(self):
@@ -235,7 +241,20 @@ class Mount:
         wait_until(lambda: not any(map(self.stats().get, work)))
 
     def memory(self, field="VmHWM"):
-        return process_memory(self.daemon.pid, field)
+        """Of the daemon and its children together."""
+        return sum(
+            process_memory(pid, field) for pid in (self.daemon.pid, *self.children().values())
+        )
+
+    def children(self):
+        """The daemon's own, by role."""
+        listed = Path(f"/proc/{self.daemon.pid}/task").glob("*/children")
+        pids = []
+        for file in listed:
+            with suppress(FileNotFoundError, ProcessLookupError):  # a thread has ended
+                pids += map(int, file.read_text().split())
+        names = {Path(f"/proc/{pid}/comm").read_text().strip(): pid for pid in pids}
+        return {name[5:]: pid for name, pid in names.items() if name.startswith("kvfs-")}
 
 
 def process_memory(pid, field):

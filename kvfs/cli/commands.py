@@ -9,7 +9,6 @@ import click
 
 from kvfs.cli.options import cache_dir_option, mount_options
 from kvfs.daemon import mounts
-from kvfs.daemon.allocator import restart_under_jemalloc
 from kvfs.daemon.config import Config
 from kvfs.engine.settings import Settings
 from kvfs.errors import KvfsError, describe
@@ -50,8 +49,6 @@ def mount(directory: Path, model: str, foreground: bool, no_page_cache: bool, **
 
     Each option is also an environment variable, like KVFS_CACHE_DIR.
     """
-    if foreground:
-        restart_under_jemalloc()
     from kvfs.cli.hub import local_model
     from kvfs.daemon.default_dir import carry_over
 

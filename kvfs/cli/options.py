@@ -65,7 +65,12 @@ _MOUNT_OPTIONS = (
         default=Settings.parallel,
         help="Requests that run at once.",
     ),
-    _option("-t", "--threads", type=click.IntRange(1, 512), help="[default: one for each core]"),
+    _option(
+        "-t",
+        "--threads",
+        type=click.IntRange(1, 512),
+        help="[default: one for each performance core]",
+    ),
     _option("-ngl", "--n-gpu-layers", type=_layers, metavar="N", default="all"),
     _option("--flash-attn", type=click.Choice(["on", "off"]), default="on"),
     _option("--cache-type-k", **_CACHE_TYPE),

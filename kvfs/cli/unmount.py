@@ -12,7 +12,7 @@ from kvfs.cli.client import printable, report, require_mount
 from kvfs.daemon import mounts
 from kvfs.errors import Failed
 from kvfs.prefixes.names import OVERVIEW, STATS
-from kvfs.processes import has_ended
+from kvfs.processes import has_ended, pid_namespace
 
 
 def unmount(directory: Path, timeout: float) -> None:
@@ -25,11 +25,12 @@ def unmount(directory: Path, timeout: float) -> None:
         if left := _wait_for(directory, "remote_pending_uploads", "Uploading", deadline):
             message = f"{left} blobs were not uploaded: touch their sources after the next mount"
             click.echo(message, err=True)
-        daemon = report(directory, STATS)["pid"]
-        with suppress(ProcessLookupError):
-            os.kill(daemon, signal.SIGTERM)
-        while not has_ended(daemon):  # conda's Python has no pidfd to wait on
-            time.sleep(0.01)
+        stats = report(directory, STATS)
+        if stats["pid_namespace"] == pid_namespace():  # or else it stops when it is detached
+            with suppress(ProcessLookupError):
+                os.kill(stats["pid"], signal.SIGTERM)
+            while not has_ended(stats["pid"]):  # conda's Python has no pidfd to wait on
+                time.sleep(0.01)
     if mounts.filesystem_at(directory) == mounts.FILESYSTEM:
         error = mounts.detach(directory)
         if mounts.filesystem_at(directory) == mounts.FILESYSTEM:

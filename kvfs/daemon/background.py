@@ -11,7 +11,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from kvfs.daemon.allocator import restart_under_jemalloc
 from kvfs.daemon.config import Config
 from kvfs.errors import CannotStart, KvfsError, describe
 
@@ -74,5 +73,4 @@ def _log_to(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    restart_under_jemalloc()
     _main()

@@ -25,7 +25,6 @@ from kvfs.prefixes.prompts import Prompts
 from kvfs.prefixes.services import Services
 from kvfs.runner.runner import open_runner
 from kvfs.store.disk import Disk
-from kvfs.store.keys import Fingerprint
 from kvfs.store.remote import Remote
 from kvfs.store.store import Store
 
@@ -47,16 +46,14 @@ def run(config: Config, ready: Callable[[], None]) -> None:
         cache = stack.enter_context(closing(CacheDirectory(root, f"mounted on {directory}")))
         server = _server(config)
         memo = cache.read_memo()
-        engine = stack.enter_context(closing(Engine(config.engine, memo)))
+        disk = Disk(root, page_cache=config.page_cache)
+        engine = stack.enter_context(closing(Engine(config.engine, disk, memo)))
         cache.write_memo(memo)
         template = _template(config, engine)
         quota = cache.default_quota if config.quota is None else config.quota
-        disk = Disk(root, page_cache=config.page_cache)
         # Until all is loaded and frozen: the collector would walk every record again and again.
         gc.disable()
-        store = stack.enter_context(
-            closing(Store(disk, Fingerprint.of(engine.state_settings), quota))
-        )
+        store = Store(disk, engine.fingerprint, quota)
         daemon = _Daemon(config, cache, engine, template, store, server)
         try:
             trio.run(daemon.run, ready)
@@ -116,9 +113,6 @@ class _Daemon:
         with session.mounted(
             point, source, allow_other=config.allow_other, read_only=config.read_only
         ):
-            # libfuse has just forked, which leaves each page of the context to fault at its next
-            # write. That would triple the first restore, so it is done with here.
-            await self._engine.run(self._engine.context.clear)
             async with trio.open_nursery() as files:
                 files.start_soon(serve_files)
                 async with trio.open_nursery() as http:
@@ -158,7 +152,7 @@ def _remote(config: Config, store: Store) -> Remote | None:
 
 
 def _template(config: Config, engine: Engine) -> Template | None:
-    vocabulary, source = engine.model.vocabulary, engine.model.chat_template
+    vocabulary, source = engine.vocabulary, engine.model.chat_template
     if path := config.chat_template_file:
         source = read_text(Path(path).read_bytes(), path)
     if source is None:

@@ -1,1 +1,1 @@
-"""llama.cpp through its low-level API. A context belongs to one thread."""
+"""The model, as the daemon sees it. llama.cpp itself runs in child processes: see native/."""

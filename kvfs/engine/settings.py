@@ -32,6 +32,14 @@ class Mode(StrEnum):
     WHOLE = "whole-sequence"  # it cannot be cut: chunks are empty, checkpoints hold everything
 
 
+def sequence_count(mode: Mode, parallel: int) -> int:
+    """Idle ones are kept beside those that run. With checkpoints each costs one in memory.
+
+    Without a unified cache each sequence owns a share of the cells, so one gets them all.
+    """
+    return {Mode.CHUNKS: parallel + 12, Mode.CHECKPOINTS: parallel + 2, Mode.WHOLE: 1}[mode]
+
+
 @dataclass(frozen=True)
 class Layout:
     """A model's mode and the sizes of its state, as fixed bytes and bytes per token."""

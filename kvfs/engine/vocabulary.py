@@ -1,43 +1,82 @@
-"""Text to tokens and back. The vocabulary never changes, so any thread may use it."""
+"""Text to tokens and back. Any thread may use it, and it needs no loaded model."""
 
-import ctypes
 import re
 import threading
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
 
-from kvfs.engine.library import llama
+from kvfs.engine.child import Child, Died
+from kvfs.engine.messages import Sampling
+from kvfs.engine.weights import Weights
+from kvfs.errors import BadInput
 from kvfs.sizes import MIB
-from kvfs.tokens import Tokens, as_tokens
+from kvfs.tokens import Tokens, as_tokens, unpack_tokens
+
+if TYPE_CHECKING:
+    from kvfs.engine.native.reader import Reader
+
+Result = TypeVar("Result")
 
 _WHITESPACE = " \t\n\v\f\r"
-_TOKEN_POINTER = ctypes.POINTER(ctypes.c_int32)
+
+
+class Helper:
+    """A child with the vocabulary, which is started when it is needed, and again if it dies."""
+
+    def __init__(self, role: str, weights: Weights) -> None:
+        self._role = role
+        self._weights = weights
+        self._child: Child | None = None
+        self._loaded = False
+        self._lock = threading.Lock()
+
+    def start(self) -> Child:
+        if self._child is None or not self._child.is_alive:
+            self.close()
+            self._child, self._loaded = Child(self._role), False
+        return self._child
+
+    def call(self, work: Callable[["Reader"], Result], blame: str) -> Result:
+        """The input is to blame if the child crashes on it. One that was killed is replaced."""
+        with self._lock:
+            with suppress(Died):
+                return self._attempt(work, blame)
+            return self._attempt(work, blame)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+
+    def _attempt(self, work: Callable[["Reader"], Result], blame: str) -> Result:
+        reader: Reader = self.start().line()
+        if not self._loaded:
+            self._weights.verify()
+            reader.load(str(self._weights.files[0]))
+            self._loaded = True
+        try:
+            return work(reader)
+        except Died as death:
+            if death.crashed or death.overran:
+                raise BadInput(blame) from None
+            raise
 
 
 class Vocabulary:
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-        self.size: int = llama.llama_vocab_n_tokens(handle)
-        self._bos: int = llama.llama_vocab_bos(handle)
-        self._adds_bos = bool(llama.llama_vocab_get_add_bos(handle)) and self._bos >= 0
-        self.bos_text = self._spelling(self._bos)
-        self.eos: int = llama.llama_vocab_eos(handle)
-        self.eos_text = self._spelling(self.eos)
-        control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
-        self._controls = {
-            token: attributes
-            for token in range(self.size)
-            if (attributes := llama.llama_vocab_get_attr(handle, token)) & control
-        }
-        self._control_ids = {text: id_ for id_ in self._controls if (text := self._spelling(id_))}
+    def __init__(self, tokenizer: Helper, checker: Helper) -> None:
+        """They are apart so that a grammar that runs away holds up no text."""
+        self._tokenizer, self._checker = tokenizer, checker
+        cause = "llama.cpp cannot read the model's vocabulary"
+        self._lexicon = lexicon = tokenizer.call(lambda reader: reader.lexicon(), cause)
+        self.size = len(lexicon.pieces)
+        self.longest_piece = max(map(len, lexicon.pieces))
+        self.bos_text, self.eos_text = lexicon.bos_text, lexicon.eos_text
+        self._control_ids = {text: token for token, text in lexicon.controls.items() if text}
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        count = ctypes.c_int32()
-        self.suppressed = [*llama.llama_vocab_get_suppress_tokens(handle, count)[: count.value]]
         self._segments: LRUCache[str, Tokens] = LRUCache(8 * MIB, lambda ids: 8 * len(ids) + 256)
         self._lock = threading.Lock()
 
@@ -48,64 +87,50 @@ class Vocabulary:
         llama.cpp tokenizes each such segment alone, so they can be remembered: one more turn
         of a long chat then costs one segment.
         """
-        parts = self.control_pattern.split(text)
+        lexicon, parts = self._lexicon, self.control_pattern.split(text)
         controls = [self._control_ids[spelling] for spelling in parts[1::2]]
         segments = parts[::2]
         for i, token in enumerate(controls):
-            if self._controls[token] & llama.LLAMA_TOKEN_ATTR_LSTRIP:
+            if token in lexicon.strips_left:
                 segments[i] = segments[i].rstrip(_WHITESPACE)
-            if self._controls[token] & llama.LLAMA_TOKEN_ATTR_RSTRIP:
+            if token in lexicon.strips_right:
                 segments[i + 1] = segments[i + 1].lstrip(_WHITESPACE)
-        between = as_tokens(controls)
-        pieces = []
-        for i, segment in enumerate(segments):
-            pieces += [self._plain(restore(segment)), between[i : i + 1]]
+        between, pieces = as_tokens(controls), []
+        for i, ids in enumerate(self._plain([restore(segment) for segment in segments])):
+            pieces += [ids, between[i : i + 1]]
         tokens = np.concatenate(pieces)
-        if self._adds_bos and tokens[:1].tolist() != [self._bos]:
-            return np.concatenate([as_tokens([self._bos]), tokens])
+        if lexicon.first is not None and tokens[:1].tolist() != [lexicon.first]:
+            return np.concatenate([as_tokens([lexicon.first]), tokens])
         return tokens
+
+    def check(self, sampling: Sampling) -> None:
+        """Raises if the options cannot be used with these tokens."""
+        if unknown := [token for token in sampling.logit_bias if not 0 <= token < self.size]:
+            raise BadInput(f"logit_bias: the model has no token {unknown[0]}")
+        if sampling.grammar is not None or sampling.json_schema is not None:
+            cause = "the grammar or schema takes too long to follow: look for left recursion"
+            self._checker.call(lambda reader: reader.check(sampling), cause)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which need not be whole characters."""
-        size = 64
-        while True:
-            buffer = ctypes.create_string_buffer(size)
-            length = llama.llama_token_to_piece(self.handle, token, buffer, size, 0, True)
-            if length >= 0:
-                return buffer.raw[:length]
-            size = -length
-
-    @cached_property
-    def longest_piece(self) -> int:
-        return max(len(self.piece(token)) for token in range(self.size))
+        return self._lexicon.pieces[token]
 
     def text(self, tokens: Tokens) -> str:
         return b"".join(map(self.piece, tokens.tolist())).decode(errors="replace")
 
     def is_control(self, token: int) -> bool:
-        return token in self._controls
+        return token in self._lexicon.controls
 
     def ends_turn(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_eog(self.handle, token))
+        return token in self._lexicon.turn_ends
 
-    def _spelling(self, token: int) -> str:
-        text = llama.llama_vocab_get_text(self.handle, token) if token >= 0 else b""
-        return str(text, "utf-8", "replace")
-
-    def _plain(self, text: str) -> Tokens:
+    def _plain(self, texts: list[str]) -> list[Tokens]:
         with self._lock:
-            if (known := self._segments.get(text)) is not None:
-                return known
-        data = text.encode()
-        count = -len(data) - 1
-        while count < 0:  # a negative count is the room that is needed
-            ids = np.empty(-count, "<i4")
-            pointer = ids.ctypes.data_as(_TOKEN_POINTER)
-            count = llama.llama_tokenize(
-                self.handle, data, len(data), pointer, len(ids), False, False
-            )
-        tokens = ids[:count].copy()
-        if len(data) < MIB:
+            found = {text: ids for text in texts if (ids := self._segments.get(text)) is not None}
+        if new := [*dict.fromkeys(text for text in texts if text not in found)]:
+            cause = "llama.cpp cannot tokenize this text: look for a very long run of one kind"
+            packed = self._tokenizer.call(lambda reader: reader.tokenize(new), cause)
+            found |= zip(new, map(unpack_tokens, packed), strict=True)
             with self._lock:
-                self._segments[text] = tokens
-        return tokens
+                self._segments.update({text: found[text] for text in new if len(text) < MIB // 4})
+        return [found[text] for text in texts]

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import re
+from collections.abc import MutableMapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from kvfs.errors import CannotStart, describe
+from kvfs.errors import CannotStart, Failed, describe
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -34,17 +37,34 @@ def model_files(model: str) -> list[Path]:
     return files
 
 
-def identity(files: list[Path]) -> str:
-    """Changes whenever the files may have, so their hash can be remembered under it."""
-    stats = [path.stat() for path in files]
-    return json.dumps(
-        [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    )
+class Weights:
+    """A model's files, and the hash that they had when it was mounted."""
 
+    def __init__(self, model: str, memo: MutableMapping[str, Any]) -> None:
+        self.files = model_files(model)
+        self._memo = memo
+        self.hash = self._hash()
 
-def content_hash(files: list[Path]) -> str:
-    combined = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            combined.update(hashlib.file_digest(file, "sha256").digest())
-    return combined.hexdigest()[:32]
+    def verify(self) -> None:
+        """Raises if the files now hold other weights. It is slow only if they were touched."""
+        with suppress(OSError):
+            if self._hash() == self.hash:
+                return
+        raise Failed(f"{self.files[0]} has changed since it was mounted: mount it again")
+
+    def _hash(self) -> str:
+        while (known_as := self._identity()) not in self._memo:
+            combined = hashlib.sha256()
+            for path in self.files:
+                with path.open("rb") as file:
+                    combined.update(hashlib.file_digest(file, "sha256").digest())
+            if self._identity() == known_as:
+                self._memo[known_as] = combined.hexdigest()[:32]
+        return str(self._memo[known_as])
+
+    def _identity(self) -> str:
+        """Changes whenever the files may have, so their hash can be remembered under it."""
+        stats = [path.stat() for path in self.files]
+        return json.dumps(
+            [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+        )

@@ -89,7 +89,7 @@ async def _read(http: HttpRequest, shape: type[Body]) -> Body:
 def _prometheus(stats: dict[str, Any]) -> str:
     lines = []
     for name, value in stats.items():
-        if name != "pid":
+        if "pid" not in name.split("_"):
             kind, suffix = ("gauge", "") if name in _GAUGES else ("counter", "_total")
             lines += [f"# TYPE kvfs_{name}{suffix} {kind}\n", f"kvfs_{name}{suffix} {value}\n"]
     return "".join(lines)

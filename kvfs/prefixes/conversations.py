@@ -51,7 +51,7 @@ class Conversations:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if isinstance(prompt, str) else as_tokens(prompt)
         prepare = partial(self._services.prompts.completion, given, options)
-        vocabulary = self._services.runner.engine.model.vocabulary
+        vocabulary = self._services.runner.engine.vocabulary
         return await self._start(prepare, partial(text_exchange, text, vocabulary))
 
     def placed(self, prefix: Prefix) -> None:

@@ -51,7 +51,7 @@ class Prompts:
         self.clocks: dict[bytes, float] = {}
         self._runner = runner
         self._model = runner.engine.model
-        self._vocabulary = self._model.vocabulary
+        self._vocabulary = runner.engine.vocabulary
         self._style = template.reasoning if template else style_of("")
 
     def source(self, name: str, data: bytes) -> Reading:

@@ -17,6 +17,7 @@ from kvfs.prefixes.names import PIN, SOURCES, ask_name, is_answer
 from kvfs.prefixes.pairs import listed_inputs, listed_receipt
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.services import Services
+from kvfs.processes import pid_namespace
 from kvfs.runner.job import Job
 from kvfs.store.holds import Grip
 from kvfs.store.keys import CHUNK_TOKENS, Kind
@@ -74,7 +75,7 @@ class Reports:
             "chunk_tokens": CHUNK_TOKENS,
             "chunk_bytes": layout.chunk_size(CHUNK_TOKENS),
             "checkpoint_bytes": layout.checkpointed * layout.checkpoint_size(model.context_size),
-            "parallel": 1 if layout.mode is Mode.WHOLE else model.settings.parallel,
+            "parallel": 1 if layout.mode is Mode.WHOLE else self._engine.settings.parallel,
             "tool_calls": template.family.name if template and template.family else None,
             "fingerprint": self._store.fingerprint.key.hex(),
             "settings": self._store.fingerprint.settings,
@@ -84,6 +85,9 @@ class Reports:
         store, runner, remote = self._store, self._services.runner, self._services.remote
         return {
             "pid": os.getpid(),
+            "pid_namespace": pid_namespace(),
+            "engine_pid": self._engine.pid,
+            "engine_starts": self._engine.starts,
             "quota_bytes": store.quota,
             "used_bytes": store.used_bytes,
             **_rounded(asdict(runner.counts)),

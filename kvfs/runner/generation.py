@@ -1,40 +1,48 @@
-"""One answer being generated: logits in, text out. It advances on the engine's thread."""
+"""One answer being generated: tokens in, text out. It advances on the engine's thread."""
 
 import codecs
+import itertools
+from dataclasses import fields
 
 from kvfs.chat.reply import Reply
 from kvfs.chat.scanner import Scanner
-from kvfs.engine.context import Logits
-from kvfs.engine.sampler import Sampler
+from kvfs.engine.messages import Drawn, Resumption, Sampling
 from kvfs.engine.vocabulary import Vocabulary
+from kvfs.errors import KvfsError
 from kvfs.options import Options
+
+_serials = itertools.count()
 
 
 class Generation:
     def __init__(self, vocabulary: Vocabulary, options: Options, reply: Reply, room: int) -> None:
-        """`room` is how many tokens the context has left after the prompt."""
+        """Checks the options. `room` is how many tokens the context has left after the prompt."""
         self.reply = reply
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.is_malformed = False  # it ended before its grammar or schema allowed
+        sampling = Sampling(*(getattr(options, field.name) for field in fields(Sampling)))
+        vocabulary.check(sampling)
+        self.resumption = Resumption(next(_serials), sampling, self.tokens)
         self._has_schema = options.json_schema is not None
         self._vocabulary = vocabulary
-        self._sampler = Sampler(vocabulary, options)
         self._limit = min(options.max_tokens, room)
         self._stops = options.stop
         self._markers = reply.markers.encode()
         self._scanner = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def advance(self, logits: Logits) -> None:
+    def advance(self, drawn: Drawn | KvfsError) -> None:
         """A failure here ends this answer alone, since the context is none the worse for it."""
         try:
-            self._take(self._sampler.sample(logits))
+            if isinstance(drawn, KvfsError):
+                raise drawn
+            self._take(*drawn)
         except Exception as error:
             self.error, self.finish_reason = error, "error"
 
-    def _take(self, token: int) -> None:
+    def _take(self, token: int, may_end: bool) -> None:
         reason, piece = None, b""
         self.tokens.append(token)
         if self._vocabulary.ends_turn(token):
@@ -50,6 +58,6 @@ class Generation:
         reason = "stop" if stop else reason
         # A stop string may be how a grammar is meant to end.
         if reason == "length" or (stop and self._has_schema):
-            self.is_malformed = not self._sampler.may_end()
+            self.is_malformed = not may_end
         self.reply.feed(text, last=reason is not None)
         self.finish_reason = reason  # last, since the event loop may be looking

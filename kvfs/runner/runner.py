@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
@@ -64,7 +64,7 @@ class Runner:
             raise BadInput("the prompt is empty")
         self.check_length(tokens, answer=True)
         model = self.engine.model
-        return Generation(model.vocabulary, options, reply, model.context_size - len(tokens))
+        return Generation(self.engine.vocabulary, options, reply, model.context_size - len(tokens))
 
     def required(self, job: Job) -> dict[Key, int]:
         """The blobs that make a job's text fully cached, with the sizes that they will have."""
@@ -160,7 +160,11 @@ class Runner:
                 raise job.storage_error
             if job.cancelled:
                 raise Stopped("it was interrupted")
-            if task.error is None and task.goal == len(chain):
+            if (
+                task.error is None
+                and task.goal == len(chain)
+                and (job.generation or not task.lost_state)
+            ):
                 placement = task.placement
                 break
         if job.claim and placement:
@@ -192,7 +196,6 @@ class Runner:
 async def open_runner(engine: Engine, store: Store, remote: Remote | None) -> AsyncIterator[Runner]:
     async with trio.open_nursery() as nursery:
         runner = Runner(engine, store, remote, nursery)
-        with closing(runner.scheduler.seating):
-            nursery.start_soon(runner.scheduler.run_forever)
-            yield runner
-            nursery.cancel_scope.cancel()
+        nursery.start_soon(runner.scheduler.run_forever)
+        yield runner
+        nursery.cancel_scope.cancel()

@@ -3,7 +3,8 @@
 import trio
 
 from kvfs.bell import Bell
-from kvfs.engine.engine import Engine
+from kvfs.engine.child import Died
+from kvfs.engine.engine import Capture, Engine
 from kvfs.engine.settings import Mode
 from kvfs.errors import OverQuota
 from kvfs.runner.checkpoints import NEAR, Placement, branch_point, place
@@ -102,20 +103,18 @@ class Saver:
         await self._written.until(lambda: self._buffered < _BUFFERED_BYTES)
         if not task.job.stores or label.key in self._store.index:
             return
-        context, sequence = self._engine.context, task.sequence.id
-        if label.kind is Kind.CHUNK:
-            state = await self._engine.run(context.save_chunk, sequence, label.start, label.end)
-        else:
-            state = await self._engine.run(context.save_checkpoint, sequence)
+        capture = await self._engine.run(self._engine.capture, task.sequence.id, label)
         self._writes += 1
         task.writes += 1
-        self._buffered += len(state)
-        self._nursery.start_soon(self._write, task, label, state)
+        self._buffered += capture.size
+        self._nursery.start_soon(self._write, task, label, capture)
 
-    async def _write(self, task: Task, label: Label, state: memoryview) -> None:
+    async def _write(self, task: Task, label: Label, capture: Capture) -> None:
         job = task.job
         try:
-            await self._store.put(label, state)
+            await self._store.put(label, capture.size, capture.write)
+        except Died:
+            task.lost_state = True
         except (OverQuota, OSError) as error:
             # A prefix is whole without the checkpoints before its last.
             if label.kind is Kind.CHUNK or label.end == job.final:
@@ -124,7 +123,9 @@ class Saver:
             if label.kind is Kind.CHUNK:
                 task.sequence.stored = max(task.sequence.stored, label.end)
         finally:
+            if capture.is_held:
+                await trio.to_thread.run_sync(capture.drop)
             self._writes -= 1
             task.writes -= 1
-            self._buffered -= len(state)
+            self._buffered -= capture.size
             self._written.ring()

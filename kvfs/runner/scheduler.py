@@ -1,16 +1,18 @@
 """Decides what the engine does next. One loop, so nothing else changes the context."""
 
-import logging
 import time
 from collections import deque
 
+import trio
+
 from kvfs.bell import Bell
-from kvfs.engine.context import NoRoom
 from kvfs.engine.engine import Engine
+from kvfs.engine.messages import NoRoom
 from kvfs.engine.settings import BATCH_TOKENS
 from kvfs.errors import BadBlob, Failed
 from kvfs.runner.checkpoints import NEAR
 from kvfs.runner.job import RunnerCounts
+from kvfs.runner.recovery import Recovery
 from kvfs.runner.saving import Saver
 from kvfs.runner.seating import Seating
 from kvfs.runner.stepping import Stepper
@@ -31,13 +33,14 @@ class Scheduler:
         self._store = store
         self._saver = saver
         self._counts = counts
-        self._stepper = Stepper(engine.context, counts)
-        self._seats = min(engine.model.settings.parallel, engine.context.sequences)
+        self._stepper = Stepper(engine, counts)
+        self._recovery = Recovery(engine, store, self.seating)
+        self._seats = min(engine.settings.parallel, engine.sequences)
         self._changed = Bell()
         self._arrived = False
         self._crowded = False  # cells ran out, so nobody is seated until a task ends
         self._generation_credit = 0.0
-        self._in_hand: list[Task] = []  # the tasks to blame if something fails now
+        self._seating: Task | None = None
 
     async def perform(self, task: Task) -> None:
         task.last_step = self._counts.engine_steps
@@ -54,9 +57,12 @@ class Scheduler:
 
     async def run_forever(self) -> None:
         while True:
-            await self._changed.until(lambda: self.waiting or self.running)
+            await self._until_needed()
             try:
+                if not (self.running or self._engine.is_alive):
+                    await self._recover(None)
                 await self._admit()
+                self._seating = None
                 await self._save_and_retire()
                 if self.running and not (self._arrived and self._has_seat()):
                     await self._step(self._next())
@@ -64,10 +70,29 @@ class Scheduler:
             except Exception as error:
                 await self._recover(error)
 
+    async def _until_needed(self) -> None:
+        """Until there is work, or an idle engine dies. One that failed to start waits for work."""
+        if self.waiting or self.running:
+            return
+
+        async def watch(scope: trio.CancelScope) -> None:
+            await self._engine.until_dead()
+            scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            if self._recovery.has_engine:
+                nursery.start_soon(watch, nursery.cancel_scope)
+            await self._changed.until(lambda: self.waiting)
+            nursery.cancel_scope.cancel()
+
     # Admission
 
     def _has_seat(self) -> bool:
-        return not self.running or (len(self.running) < self._seats and not self._crowded)
+        """Suspects stand first in the queue, and each runs alone."""
+        if not self.running:
+            return True
+        alone = self.running[0].suspect or bool(self.waiting and self.waiting[0].suspect)
+        return len(self.running) < self._seats and not (self._crowded or alone)
 
     async def _admit(self) -> None:
         self._arrived = False
@@ -77,36 +102,38 @@ class Scheduler:
                 self.waiting.remove(task)
                 self._end(task)
             elif self._has_seat():
-                self._in_hand = [task]
-                await self._saver.drain()  # so that the plan sees all that has been computed
-                if self._follows(task, self.running + ahead):
+                if not (task.follows and _is_computing(*task.follows)):
+                    await self._saver.drain()  # so that the plan sees all that has been computed
+                    task.follows = self._leader(task, self.running + ahead)
+                if task.follows:
                     ahead.append(task)
                 else:
                     await self._seat(task)
 
-    def _follows(self, task: Task, others: list[Task]) -> bool:
-        """Whether a task should wait for another that is about to compute the same tokens."""
-        waits = False
+    def _leader(self, task: Task, others: list[Task]) -> tuple[Task, int] | None:
+        """Another that is about to compute the same tokens, and how many they share."""
+        at_hand = None
         for other in others:
-            if other.job.halted or not other.job.stores or other.job.position >= other.goal:
-                continue
             shared = shared_length(task.job.chain.tokens, other.job.chain.tokens[: other.goal])
-            if shared <= other.job.position or shared <= self.seating.plan(task)[0].resume + NEAR:
+            if not _is_computing(other, shared):
                 continue
-            waits = True
-            if shared not in other.partings:
-                other.partings.add(shared)
-                if other in self.running:
-                    self._saver.schedule(other)
-        return waits
+            at_hand = self.seating.plan(task)[0].resume if at_hand is None else at_hand
+            if shared > at_hand + NEAR:
+                if shared not in other.partings:
+                    other.partings.add(shared)
+                    if other in self.running:
+                        self._saver.schedule(other)
+                return other, shared
+        return None
 
     async def _seat(self, task: Task) -> None:
+        self._seating = task
         try:
             plan = await self.seating.seat(task)
         except NoRoom:
             self._crowded = True
             return
-        except BadBlob as error:
+        except (BadBlob, OSError) as error:
             self.waiting.remove(task)
             self._end(task, error)
             return
@@ -134,7 +161,6 @@ class Scheduler:
         return [min(urgent or reading, key=lambda task: (task.served, task.last_step))]
 
     async def _step(self, tasks: list[Task]) -> None:
-        self._in_hand = tasks
         for task in tasks:
             if not task.served:
                 task.job.report.waited_steps += self._counts.engine_steps - task.last_step
@@ -169,7 +195,6 @@ class Scheduler:
 
     async def _save_and_retire(self) -> None:
         for task in list(self.running):
-            self._in_hand = [task]
             if task.job.halted and not task.winding_down:
                 self._saver.wind_down(task)
             await self._saver.save(task)
@@ -183,7 +208,7 @@ class Scheduler:
                 self._end(task, error)
 
     async def _write_state_file(self, task: Task) -> OSError | None:
-        job, save = task.job, self._engine.context.save_file
+        job, save = task.job, self._engine.worker.save_file
         if job.state_file and task.goal == len(job.chain):
             try:
                 await self._engine.run(save, task.sequence.id, job.chain.tokens, job.state_file)
@@ -196,18 +221,22 @@ class Scheduler:
         task.done.set()
         self._changed.ring()
 
-    async def _recover(self, error: Exception) -> None:
-        """After a fault nothing in the context is trusted, nor the state that led to it."""
-        logging.error("the engine failed, and its context is cleared", exc_info=error)
+    async def _recover(self, error: Exception | None) -> None:
+        """After a fault nothing in the context is trusted. The tasks in hand resume singly."""
         await self._saver.drain()
-        self.waiting.extendleft(reversed(self.running))
+        seating, self._seating = self._seating, None
+        in_hand = [*self.running, *(task for task in self.waiting if task is seating)]
+        self.waiting = deque([*in_hand, *(t for t in self.waiting if t not in in_hand)])
         self.running.clear()
-        await self.seating.clear()
-        for task in self._in_hand:
-            task.faults += 1
-            for blob in self.seating.plan(task)[1] if isinstance(error, Failed) else ():
-                self._store.discard_damaged(blob)
-                task.job.met_damage = True
-            if task.faults > 1 and task in self.waiting:
-                self.waiting.remove(task)
-                self._end(task, Failed(f"the engine failed twice: {error}"))
+        self._crowded = False
+        for task in self.waiting:
+            task.follows = None
+        for task, cause in await self._recovery.recover(error, in_hand, self.waiting):
+            self.waiting.remove(task)
+            self._end(task, cause)
+
+
+def _is_computing(task: Task, length: int) -> bool:
+    """Whether a task is yet to compute and store its first tokens."""
+    job = task.job
+    return not (task.done.is_set() or job.halted) and job.stores and job.position < length

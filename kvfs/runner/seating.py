@@ -2,13 +2,12 @@
 
 import time
 
-from kvfs.engine.context import NoRoom
 from kvfs.engine.engine import Engine
+from kvfs.engine.messages import NoRoom, Unusable
 from kvfs.errors import BadBlob
 from kvfs.runner.job import RunnerCounts
 from kvfs.runner.misses import explain
 from kvfs.runner.plan import Plan, plan_reuse
-from kvfs.runner.restoring import Restorer, Unusable
 from kvfs.runner.sequences import Sequence, Sequences
 from kvfs.runner.task import Task
 from kvfs.store.index import Blob
@@ -18,11 +17,10 @@ from kvfs.store.store import Store
 
 class Seating:
     def __init__(self, engine: Engine, store: Store, counts: RunnerCounts) -> None:
-        self.sequences = Sequences(engine.context.sequences)
+        self.sequences = Sequences(engine.sequences)
         self._engine = engine
         self._store = store
         self._counts = counts
-        self._restorer = Restorer(engine.context, store)
 
     def plan(self, task: Task) -> tuple[Plan, list[Blob]]:
         """The plan, and the blobs that it reads."""
@@ -55,9 +53,12 @@ class Seating:
             except Unusable as failure:
                 await self.vacate(sequence)
                 if failure.damaged or not await self._make_room():
-                    self._store.discard_damaged(failure.blob)
+                    self._store.discard_damaged(next(b for b in blobs if b.key == failure.key))
                     task.job.met_damage = True
                     raise BadBlob from None
+            except OSError:
+                await self.vacate(sequence)
+                raise
             else:
                 self._account(task, sequence, plan)
                 return plan
@@ -65,21 +66,17 @@ class Seating:
     async def vacate(self, sequence: Sequence) -> None:
         sequence.forget()
         sequence.busy = False
-        await self._engine.run(self._engine.context.drop, sequence.id)
+        await self._engine.run(self._engine.worker.drop, sequence.id)
 
     async def drop_idle(self) -> bool:
         if idle := self.sequences.oldest_idle():
             await self.vacate(idle)
         return idle is not None
 
-    async def clear(self) -> None:
+    def forget_all(self) -> None:
         for sequence in self.sequences.all:
             sequence.forget()
             sequence.busy = False
-        await self._engine.run(self._engine.context.clear)
-
-    def close(self) -> None:
-        self._restorer.close()
 
     async def _make_room(self) -> bool:
         """False if the context was empty already, so that a refused blob must be malformed."""
@@ -94,17 +91,18 @@ class Seating:
             return  # the sequence is live
         started = time.perf_counter()
         donor = sequence.id if plan.donor is None else plan.donor
-        await self._engine.run(self._engine.context.fork, donor, sequence.id, plan.kept)
-        while blobs:
+        await self._engine.run(self._engine.worker.fork, donor, sequence.id, plan.kept)
+        files = [blob.file for blob in blobs]
+        while files:
             try:
-                await self._engine.run(self._restorer.restore, sequence.id, blobs, plan.resume)
+                await self._engine.run(self._engine.worker.restore, sequence.id, files, plan.resume)
                 break
             except Unusable as failure:
+                files = files[[file.key for file in files].index(failure.key) :]
                 # A refused chunk leaves the sequence as it was, so the restore can go on.
-                refused_chunk = not failure.damaged and failure.blob.label.kind is Kind.CHUNK
+                refused_chunk = not failure.damaged and files[0].kind is Kind.CHUNK
                 if not (refused_chunk and await self.drop_idle()):
                     raise
-                blobs = blobs[blobs.index(failure.blob) :]
         self._counts.restore_seconds += time.perf_counter() - started
 
     def _account(self, task: Task, sequence: Sequence, plan: Plan) -> None:
@@ -117,6 +115,6 @@ class Seating:
         job.report.reused_tokens += max(resumed - job.position, 0)
         job.position = resumed
         if job.report.miss is None or job.met_damage:
-            vocabulary = self._engine.model.vocabulary
+            vocabulary = self._engine.vocabulary
             job.report.miss = explain(job, plan, self._store, vocabulary) or job.report.miss
         self._counts.restored_tokens += plan.resume - plan.kept

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 
-from kvfs.engine.batch import TILE, Span
-from kvfs.engine.context import Context, Logits
+from kvfs.engine.engine import Engine
+from kvfs.engine.messages import TILE, Drawn, Resumption, Span
+from kvfs.errors import KvfsError
 from kvfs.runner.job import RunnerCounts
 from kvfs.runner.task import Task
 
@@ -13,8 +14,8 @@ _BURST_SECONDS = 0.04
 
 
 class Stepper:
-    def __init__(self, context: Context, counts: RunnerCounts) -> None:
-        self._context = context
+    def __init__(self, engine: Engine, counts: RunnerCounts) -> None:
+        self._engine = engine
         self._counts = counts
 
     def prefill(self, task: Task, most: int) -> None:
@@ -28,41 +29,42 @@ class Stepper:
         if 0 < task.stretch - count < TILE < count:
             count -= TILE  # leave the next step enough to fill a tile
         start, end = sequence.length, sequence.length + count
-        answers = task.generation is not None and count == task.unread
-        logits = self._decode(
-            [task], [Span(sequence.id, start, sequence.tokens[start:end], answers)]
-        )
+        resumes = task.generation.resumption if task.generation and count == task.unread else None
+        span = Span(sequence.id, start, sequence.tokens[start:end], resumes is not None)
+        drawn = self._decode([task], [span], resumes)
         sequence.length = end
         job.position = min(end, len(job.chain))
         job.report.computed_tokens += count
         self._counts.computed_tokens += count
-        if answers:
-            self._advance(task, logits[0])
+        if resumes:
+            self._advance(task, drawn[0])
 
     def generate(self, tasks: Sequence[Task], interrupted: Callable[[], bool]) -> None:
         """Generate for several tasks at once, until one ends or a short while has passed."""
         deadline = time.perf_counter() + _BURST_SECONDS
         while True:
             spans = [Span(t.sequence.id, t.sequence.length, _latest(t), True) for t in tasks]
-            for task, logits in zip(tasks, self._decode(tasks, spans), strict=True):
+            for task, drawn in zip(tasks, self._decode(tasks, spans), strict=True):
                 task.sequence.length += 1
-                self._advance(task, logits)
+                self._advance(task, drawn)
             if any(t.finished for t in tasks) or interrupted() or time.perf_counter() > deadline:
                 return
 
-    def _decode(self, tasks: Sequence[Task], spans: list[Span]) -> list[Logits]:
+    def _decode(
+        self, tasks: Sequence[Task], spans: list[Span], resumes: Resumption | None = None
+    ) -> list[Drawn | KvfsError]:
         started = time.perf_counter()
-        logits = self._context.decode(spans)
+        drawn = self._engine.worker.decode(spans, resumes)
         seconds = time.perf_counter() - started
         for task in tasks:
             task.job.report.decode_seconds += seconds
         self._counts.decode_seconds += seconds
         self._counts.engine_steps += 1
-        return logits
+        return drawn
 
-    def _advance(self, task: Task, logits: Logits) -> None:
+    def _advance(self, task: Task, drawn: Drawn | KvfsError) -> None:
         assert task.job.generation is not None
-        task.job.generation.advance(logits)
+        task.job.generation.advance(drawn)
         task.job.report.generated_tokens += 1
         self._counts.generated_tokens += 1
 

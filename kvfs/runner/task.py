@@ -20,7 +20,9 @@ class Task:
     goal: int
     served: bool = False
     last_step: int = 0  # the engine step at which it last ran, or else arrived
-    faults: int = 0
+    suspect: bool = False  # the engine failed while it ran, so it now runs alone
+    lost_state: bool = False  # the engine died before it had written a blob
+    follows: "tuple[Task, int] | None" = None  # who is to compute its first tokens, and how many
     partings: set[int] = field(default_factory=set)  # where waiting tasks part from this one
     error: Exception | None = None
     done: trio.Event = field(default_factory=trio.Event)

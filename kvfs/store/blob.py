@@ -54,6 +54,13 @@ def pack_head(fingerprint: Fingerprint, label: Label, payload: Bytes) -> bytes:
     return _PREAMBLE.pack(MAGIC, FORMAT, checksum.intdigest(), *lengths) + header
 
 
+def write_blob(path: str, fingerprint: Fingerprint, label: Label, payload: Bytes) -> None:
+    """Into a file that the store has made for it."""
+    with open(path, "r+b") as file:
+        file.write(pack_head(fingerprint, label, payload))
+        file.write(payload)
+
+
 def starts_like_a_blob(data: Bytes) -> bool:
     return MAGIC.startswith(bytes(data[: len(MAGIC)]))
 

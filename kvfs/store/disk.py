@@ -1,25 +1,38 @@
 """The blob files in a cache directory. Keeps no state, so any thread may call it."""
 
+import errno
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
 from kvfs.errors import BadBlob, describe
 from kvfs.sizes import GIB, KIB
-from kvfs.store.blob import CHECKSUM_FROM, MAX_HEAD_BYTES, Bytes, Head, pack_head, parse_head
-from kvfs.store.keys import Fingerprint, Key, Label
+from kvfs.store.blob import CHECKSUM_FROM, MAX_HEAD_BYTES, Head, parse_head
+from kvfs.store.keys import Key, Kind
 
 # Small enough to be checksummed while it is still in the processor's cache, and to keep
 # the kernel reading ahead.
 _READ_BYTES = 256 * KIB
+# Any other error, like a lack of descriptors or memory, says nothing against the blob.
+_ITS_OWN_FAULTS = {errno.ENOENT, errno.EIO, errno.EBADMSG, errno.EUCLEAN}
 # Tells backup programs to skip the directory. The signature is the standard's.
 _TAG_NAME = "CACHEDIR.TAG"
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# kvfs can compute these files again.\n"
+
+
+class BlobFile(NamedTuple):
+    """What it takes to read a blob into a sequence."""
+
+    key: Key
+    size: int
+    kind: Kind
+    start: int
+    end: int
 
 
 class Disk:
@@ -76,11 +89,11 @@ class Disk:
         head.verify(offset, checksum.intdigest())
         return scrap[:0] if buffer is None else buffer[head.payload_offset : head.size]
 
-    def write(self, fingerprint: Fingerprint, label: Label, payload: Bytes) -> None:
+    def write(self, key: Key, fill: Callable[[str], None]) -> None:
+        """`fill` writes the blob to the path that it is given."""
         with self.temporary() as file:
-            file.write(pack_head(fingerprint, label, payload))
-            file.write(payload)
-            self.publish(file, label.key)
+            fill(file.name)
+            self.publish(file, key)
 
     @contextmanager
     def temporary(self) -> Iterator[BinaryIO]:
@@ -130,6 +143,8 @@ class Disk:
             finally:
                 os.close(fd)
         except OSError as error:
+            if error.errno not in _ITS_OWN_FAULTS:
+                raise
             raise BadBlob(f"unreadable: {describe(error)}") from error
 
 

@@ -68,8 +68,8 @@ class Incoming:
             return head
         self._hold.add([key])
         if key not in store.index:
-            if key in store.suspects:
-                raise BadBlob("suspect: a daemon died while it was restoring this state")
+            if key in store.lethal:
+                raise BadBlob("suspect: llama.cpp died while it was restoring this state")
             self._file = self._resources.enter_context(store.disk.temporary())
         return head
 

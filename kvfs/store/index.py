@@ -6,6 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from kvfs.store.disk import BlobFile
 from kvfs.store.keys import CHUNK_TOKENS, Chain, Fingerprint, Key, Kind, Label
 from kvfs.tokens import shared_length, unpack_tokens
 
@@ -20,6 +21,10 @@ class Blob:
     ctime_ns: int = field(default_factory=time.time_ns)
     used: float = 0.0
     serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def file(self) -> BlobFile:
+        return BlobFile(self.key, self.size, self.label.kind, self.label.start, self.label.end)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kvfs.store.disk import Disk
-from kvfs.store.index import Blob
+from kvfs.store.disk import BlobFile, Disk
 
 _THREADS = 4
 _BLOBS_AHEAD = 3  # for each reader; more would only crowd the page cache
@@ -20,7 +19,7 @@ class Prefetcher:
         self._disk = disk
         self._threads = ThreadPoolExecutor(_THREADS, "prefetcher")
 
-    def fetched(self, blobs: Sequence[Blob]) -> Iterator[Blob]:
+    def fetched(self, blobs: Sequence[BlobFile]) -> Iterator[BlobFile]:
         """Yields each blob once it is in the page cache, with the next few on their way."""
         fetches: deque[Future[None] | None] = deque()
         for number, blob in enumerate(blobs):
@@ -32,7 +31,7 @@ class Prefetcher:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _fetch(self, blob: Blob) -> Future[None] | None:
+    def _fetch(self, blob: BlobFile) -> Future[None] | None:
         if self._disk.is_in_page_cache(blob.key, blob.size):
             return None
         return self._threads.submit(self._disk.load_pages, blob.key, blob.size)

@@ -177,6 +177,8 @@ class Remote:
         except BadBlob:
             self._store.discard_damaged(blob)
             return
+        except OSError as error:
+            raise _Unreachable(type(error).__name__) from None
         try:
             await _call(self._bucket.upload, blob.label, disk.path(blob.key), readers)
         except _Unreachable:

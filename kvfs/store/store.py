@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,13 +15,12 @@ from cachetools import FIFOCache
 from kvfs.bell import Bell
 from kvfs.errors import BadBlob, Busy, OverQuota
 from kvfs.sizes import format_size
-from kvfs.store.blob import Bytes, blob_size
+from kvfs.store.blob import blob_size
 from kvfs.store.disk import Disk
 from kvfs.store.eviction import EvictionQueue
 from kvfs.store.holds import Grip, Hold, Ledger
 from kvfs.store.index import Blob, Index
 from kvfs.store.keys import Fingerprint, Key, Label
-from kvfs.store.suspects import Suspects
 
 
 class Loss(StrEnum):
@@ -40,7 +39,7 @@ class StoreCounts:
 
 
 class Store:
-    """Belongs to the event loop; only `disk` and `suspects` may be used from other threads.
+    """Belongs to the event loop; only `disk` may be used from other threads.
 
     Open it, take the holds that were recorded, then call `sweep`.
     """
@@ -55,7 +54,7 @@ class Store:
         self.index = Index()
         self.ledger = Ledger(self.index, self._loosened)
         self.losses: FIFOCache[Key, Loss] = FIFOCache(20_000)
-        self.suspects = Suspects(disk.blobs.parent)
+        self.lethal: set[Key] = set()  # they passed their checksum, and aborted llama.cpp
         # Carries the owner of each hold that lost a blob to eviction.
         self._tell_evicted, self.evicted = trio.open_memory_channel[object](math.inf)
         self._queue = EvictionQueue(self.ledger)
@@ -131,15 +130,15 @@ class Store:
         finally:
             self.reserved_bytes -= size
 
-    async def put(self, label: Label, payload: Bytes) -> None:
-        """Store a blob. One key can have several valid payloads, and the first one wins."""
+    async def put(self, label: Label, payload_size: int, fill: Callable[[str], None]) -> None:
+        """Have `fill` write a blob. One key can have several valid payloads, and the first wins."""
         key = label.key
         await self._written.until(lambda: key not in self._writing)
         if key in self.index:
             return
-        size = blob_size(self.fingerprint, label, len(payload))
+        size = blob_size(self.fingerprint, label, payload_size)
         with self.reserve(size), self.writing(key):
-            await trio.to_thread.run_sync(self.disk.write, self.fingerprint, label, payload)
+            await trio.to_thread.run_sync(self.disk.write, key, fill)
         self.register(label, size)
 
     def lacks(self, key: Key) -> bool:
@@ -172,9 +171,6 @@ class Store:
             self.losses[blob.key] = Loss.DAMAGE
             self._delete(blob)
 
-    def close(self) -> None:
-        self.suspects.close()
-
     def _scan(self) -> None:
         for name in self.disk.names():
             try:
@@ -188,9 +184,6 @@ class Store:
                 key = bytes.fromhex(name)
                 times = stat.st_mtime_ns, stat.st_ctime_ns
                 self._add(Blob(key, head.label, head.fingerprint, head.size, *times))
-        if suspect := self.index.get(self.suspects.latest):
-            self.discard_damaged(suspect)
-        self.suspects.acknowledge()
 
     def _add(self, blob: Blob) -> None:
         self.index.add(blob)

@@ -1,6 +1,7 @@
 """Runs the measurements and prints them as a Markdown table."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,14 +10,20 @@ from benchmark import agent, crowd, moving, prefill, serving
 from benchmark.chart import chart
 from benchmark.common import Bench
 from harness import BUILD
-from kvfs.daemon.allocator import restart_under_jemalloc
-from kvfs.engine.context import physical_cores
+from kvfs.engine.child import JEMALLOC, jemalloc_helps
+from kvfs.engine.cores import usable_cores
 
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
     for measure in (
         *(agent.agent, agent.agent_long, agent.agent_hybrid),
-        *(serving.comeback, serving.generation, serving.overhead, serving.interrupt),
+        *(
+            serving.comeback,
+            serving.generation,
+            serving.neighbour,
+            serving.overhead,
+            serving.interrupt,
+        ),
         *(prefill.cold_prefill, prefill.disk, prefill.remote),
         *(moving.restore, moving.copies, moving.memory),
         *(crowd.crowd, crowd.conversations),
@@ -46,7 +53,7 @@ def line(row):
 def main():
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(MEASUREMENTS)} (default: all)")
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=3, help="quick measurements take a multiple")
     parser.add_argument(
         "--seeds", type=int, nargs="+", default=[101, 102, 103], help="of the traffic"
@@ -73,5 +80,6 @@ def main():
     sys.exit(any(row.met is False for row in rows))
 
 
-restart_under_jemalloc()  # so that the floor has kvfs's allocator. The peers run as they come.
+if "LD_PRELOAD" not in os.environ and jemalloc_helps():  # so that the floor has kvfs's allocator
+    os.execve(sys.executable, sys.orig_argv, os.environ | {"LD_PRELOAD": JEMALLOC})
 main()

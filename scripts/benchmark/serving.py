@@ -10,9 +10,10 @@ from contextlib import closing
 
 from benchmark.common import Row, prose, timed
 from benchmark.peers import Kvfs, LlamaServer
-from harness import turn, wait_until
+from harness import Mount, turn, wait_until
 
 GENERATED = 256
+NEVER_END = {"0": -100, "2": -100}  # a logit bias against the end of the turn
 
 
 def comeback(bench):
@@ -46,7 +47,7 @@ def comeback(bench):
 
 def generation(bench):
     count = GENERATED * bench.scale
-    options = {"max_tokens": count, "logit_bias": {"0": -100, "2": -100}}  # never end the turn
+    options = {"max_tokens": count, "logit_bias": NEVER_END}
     with Kvfs(bench, bench.model, 16384) as ours, LlamaServer(bench, bench.model, 16384) as theirs:
         m = ours.mount
         m.write("story", "Once upon a time")
@@ -74,6 +75,31 @@ def generation(bench):
             for way, seconds in zip(("files", "HTTP"), mine, strict=True):
                 name = f"Generating {count} tokens, {width} at once, {way}"
                 yield Row(name, seconds, peer, "s", "llama-server", "lead", 0.95)
+
+
+def neighbour(bench):
+    """The daemon is in the background, as users have it, and so in its own scheduling group."""
+    m = Mount(bench.directory(), bench.model)
+    subprocess.run([*m.command, *m.arguments()], env=m.env, check=True)
+    try:
+        m.write("story", "Once upon a time")
+        options = {"max_tokens": GENERATED * bench.scale, "logit_bias": NEVER_END}
+
+        def quiet():
+            return timed(lambda: m.ask("story", " there", **options))
+
+        def beside_another():
+            with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
+                try:
+                    return quiet()
+                finally:
+                    busy.kill()
+
+        times = bench.medians(beside_another, quiet, repeats=2 * bench.repeats + 1)
+    finally:
+        subprocess.run([*m.command, "unmount", m.path], check=True)
+    name = f"Generating {options['max_tokens']} tokens beside a busy process"
+    yield Row(name, *times, "s", "a quiet machine", "within", 2)
 
 
 def overhead(bench):

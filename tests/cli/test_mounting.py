@@ -43,9 +43,9 @@ def test_mount_goes_to_the_background_and_unmount_waits_for_the_daemon(m):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only there is jemalloc used")
-def test_the_daemon_runs_under_jemalloc_unless_the_user_sets_the_preload(m):
+def test_the_engine_runs_under_jemalloc_unless_the_user_sets_the_preload(m):
     def has_jemalloc():
-        return "libjemalloc" in Path(f"/proc/{m.stat('pid')}/maps").read_text()
+        return "libjemalloc" in Path(f"/proc/{m.stat('engine_pid')}/maps").read_text()
 
     with m:
         assert has_jemalloc()

@@ -1,6 +1,3 @@
-import signal
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -8,18 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import model_path
-from kvfs.engine.batch import padding
-from kvfs.engine.model import Model
-from kvfs.engine.settings import Settings
+from kvfs.engine.engine import Engine
+from kvfs.engine.native.batch import padding
+from kvfs.engine.settings import Mode, Settings
 from kvfs.engine.weights import split_names
+from kvfs.store.disk import Disk
 
 FRAGMENTS = ["<|im_start|>", "<|im_end|>", "<|im_", " ", "\n", "Hello", " wörld", "12", "\0", "世"]
 
 
 @pytest.fixture(scope="module")
-def vocabulary():
-    with closing(Model(Settings(str(model_path("smollm2"))))) as model:
-        yield model.vocabulary
+def vocabulary(tmp_path_factory):
+    settings = Settings(str(model_path("smollm2")), ctx_size=512, threads=1)
+    with closing(Engine(settings, Disk(tmp_path_factory.mktemp("cache")), {})) as engine:
+        yield engine.vocabulary
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS)).map("".join))
@@ -27,11 +26,10 @@ def test_tokenizing_by_segments_equals_llama_cpps_own(vocabulary, cold, text):
     assert vocabulary.tokenize(text).tolist() == cold("smollm2").tokenize(text)
 
 
-def test_the_fallback_model_really_aborts_when_it_is_chunked():
-    settings = f'{{"model": "{model_path("tiny-indexed")}", "ctx_size": 512}}'
-    command = [sys.executable, "-m", "kvfs.engine.probe", "chunks+checkpoints"]
-    child = subprocess.run(command, input=settings, capture_output=True, text=True)
-    assert child.returncode == -signal.SIGABRT
+def test_the_fallback_model_really_aborts_when_it_is_chunked(tmp_path):
+    settings = Settings(str(model_path("tiny-indexed")), ctx_size=512, threads=1)
+    with closing(Engine(settings, Disk(tmp_path), {})) as engine:
+        assert (engine.layout.mode, engine.starts) == (Mode.WHOLE, 2)
 
 
 def test_a_batch_is_padded_only_where_attention_outweighs_the_extra_tokens():

@@ -1,6 +1,5 @@
 import os
 import shutil
-import signal
 import sqlite3
 import struct
 from contextlib import closing
@@ -62,18 +61,19 @@ def rewrite_payload(path, change):
     ("change", "log"),
     [
         (lambda payload: payload[:5000], ""),
-        (lambda payload: payload[:-20_000] + b"\xff" * 20_000, "not a number"),
+        (lambda payload: payload[:-30_000] + b"\xff" * 20_000 + payload[-10_000:], "not a number"),
     ],
     ids=["refused by llama.cpp", "NaN"],
 )
-def test_a_blob_with_a_right_checksum_and_wrong_state_is_replaced(mount, change, log):
-    m = mount()
+@pytest.mark.parametrize("model", DENSE_AND_HYBRID)
+def test_a_blob_with_a_right_checksum_and_wrong_state_is_replaced(mount, model, change, log):
+    m = mount(model)
     m.expected_log = log
     m.write("a", DOCUMENT)
     rewrite_payload(blob_file(m, "a", "000001.kv"), change)
     m.restart()
     m.assert_answers("a", DOCUMENT)
-    assert m.stat("corrupt_chunks") >= 1
+    assert m.stat("corrupt_chunks") == 1
     assert m.state("a") == "ready"
 
 
@@ -83,12 +83,8 @@ def test_a_blob_that_aborts_llama_cpp_is_not_tried_again(mount):
     m.write("a", DOCUMENT)
     two_cells = struct.pack("<5i", 2, 5, 0, 9, 0)  # a recurrent sequence has exactly one
     rewrite_payload(blob_file(m, "a", "00000896.ckpt"), lambda old: old[:8] + two_cells + old[20:])
-    m.restart()
-    with pytest.raises(OSError):
-        m.ask("a", "Q:", max_tokens=4)
-    assert m.stop() == -signal.SIGABRT
-    m.start()
-    m.assert_answers("a", DOCUMENT)
+    m.restart().assert_answers("a", DOCUMENT)
+    assert m.stat("engine_starts") == 2
     assert (m.stat("corrupt_chunks"), m.state("a")) == (1, "ready")
 
 
@@ -139,7 +135,8 @@ def test_changed_weights_settings_or_library_never_hit_old_state(mount, tmp_path
     m = mount(model)
     m.write("a", DOCUMENT)
     usual = m.options
-    (tmp_path / "sitecustomize.py").write_text("import llama_cpp; llama_cpp.__version__ = 'next'")
+    (installed := tmp_path / "llama_cpp_python-9.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: llama-cpp-python\nVersion: 9\n")
     for options, env in [
         (["--cache-type-v", "q8_0"], {}),
         (["--flash-attn", "off"], {}),

@@ -1,12 +1,13 @@
 """Random use of a small, fragmented context, with every logit compared to a cold run's.
 
-This drives the runner in this process, since logits do not show through a mount.
+This drives the runner, and the engine's worker too, in this process, since logits never leave that.
 """
 
 import os
 import random
+from collections import defaultdict
 from contextlib import closing
-from unittest.mock import ANY
+from unittest.mock import ANY, patch
 
 import numpy as np
 import pytest
@@ -15,8 +16,11 @@ import trio
 from cold import TOLERANCE
 from harness import model_path
 from kvfs.chat.reply import Reply
-from kvfs.engine.context import Context
+from kvfs.engine.child import Child
 from kvfs.engine.engine import Engine
+from kvfs.engine.native.context import Context
+from kvfs.engine.native.sampler import Sampler
+from kvfs.engine.native.worker import Worker
 from kvfs.engine.settings import Settings
 from kvfs.options import Options
 from kvfs.runner.claim import Claim
@@ -24,7 +28,6 @@ from kvfs.runner.job import Job
 from kvfs.runner.runner import open_runner
 from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
-from kvfs.store.keys import Fingerprint
 from kvfs.store.store import Store
 from kvfs.tokens import as_tokens
 from tests.support import CHECKPOINTED, TINY
@@ -37,6 +40,25 @@ class WrongLogits(AssertionError):
     pass
 
 
+class InThisProcess(Child):
+    """Stands in for the engine's child."""
+
+    is_alive, pid = True, None
+
+    def __init__(self, *arguments, **options):
+        self.note = os.memfd_create("note")
+        self.lifeline, self.held = os.pipe()
+        self.worker = Worker(self.note)
+
+    def line(self, number=0):
+        return self.worker
+
+    def close(self):
+        for fd in self.note, self.lifeline, self.held:
+            os.close(fd)
+        self.worker._context.close()
+
+
 class World:
     def __init__(self, root, model, cold, seed):
         self.rng = random.Random(seed)
@@ -44,17 +66,15 @@ class World:
         self.settings = Settings(str(model_path(model)), CONTEXT, parallel=3, threads=1)
         self.cold = cold
         self.memo = {}
+        self.seen = defaultdict(list)  # each ask's logits, by its seed
         self.texts = {}
         self.held = {}
         self.asked = []
         self.discarded = 0
 
     async def one_mount(self, steps):
-        with (
-            closing(Engine(self.settings, self.memo)) as engine,
-            closing(Store(Disk(self.root), Fingerprint.of(engine.state_settings), 2**30)) as store,
-        ):
-            self.store = store
+        with closing(Engine(self.settings, disk := Disk(self.root), self.memo)) as engine:
+            self.store = store = Store(disk, engine.fingerprint, 2**30)
             self.claims = {name: Claim(store.hold(keys)) for name, keys in self.held.items()}
             store.sweep()
             async with open_runner(engine, store, None) as self.runner:
@@ -110,10 +130,8 @@ class World:
                 nursery.start_soon(self.ask, self.texts[self.pick()] + self.noise(70))
 
     async def ask(self, prompt):
-        tokens, seen = as_tokens(prompt), []
-        generation = self.runner.generation(tokens, Options(max_tokens=5), Reply())
-        advance = generation.advance
-        generation.advance = lambda logits: (seen.append(logits.copy()), advance(logits))
+        tokens, seen = as_tokens(prompt), self.seen[number := len(self.seen)]
+        generation = self.runner.generation(tokens, Options(max_tokens=5, seed=number), Reply())
         await self.runner.run(Job(self.runner.chain(tokens), generation=generation))
         self.asked.append((prompt, generation.tokens, seen))
 
@@ -129,8 +147,23 @@ class World:
 
 def use(root, model, cold, seed, mounts=3):
     world = World(root, model, cold(model), seed)
-    for _ in range(mounts):
-        trio.run(world.one_mount, 12)
+    Engine(world.settings, Disk(root), world.memo).close()  # the probe may abort
+
+    class Watched(Sampler):
+        def __init__(self, model, options):
+            super().__init__(model, options)
+            self.seen = world.seen[options.seed]
+
+        def sample(self, logits):
+            self.seen.append(logits.copy())
+            return super().sample(logits)
+
+    with (
+        patch("kvfs.engine.engine.Child", InThisProcess),
+        patch("kvfs.engine.native.worker.Sampler", Watched),
+    ):
+        for _ in range(mounts):
+            trio.run(world.one_mount, 12)
     assert len(world.asked) > 12
     world.compare()
     assert world.discarded == 0

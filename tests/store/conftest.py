@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import trio
 
 from kvfs.store.audit import audit
+from kvfs.store.blob import write_blob
 from kvfs.store.disk import Disk
 from kvfs.store.keys import Chain, Fingerprint
 from kvfs.store.store import Store
@@ -20,8 +23,12 @@ class Shelf(Store):
         chain = self.chain(tokens)
         hold = self.hold(chain.keys, used=used)
         for label in chain.chunks:
-            trio.run(self.put, label, bytes(10_000))
+            self.put_payload(label, bytes(10_000))
         return chain, hold
+
+    def put_payload(self, label, payload):
+        fill = partial(write_blob, fingerprint=self.fingerprint, label=label, payload=payload)
+        trio.run(self.put, label, len(payload), fill)
 
     def problems(self):
         found = audit(self.disk, set(self.ledger.holders))
@@ -32,4 +39,3 @@ class Shelf(Store):
 def store(tmp_path):
     yield (store := Shelf(tmp_path))
     assert store.problems() == []
-    store.close()

@@ -3,7 +3,6 @@ import random
 from pathlib import Path
 
 import pytest
-import trio
 
 from kvfs.errors import Busy, OverQuota
 from kvfs.store.holds import Grip
@@ -38,7 +37,7 @@ def test_eviction_goes_by_age_then_from_the_end_with_checkpoints_first(store):
     old, hold = store.fill(range(600), used=1)
     new, _ = store.fill([*range(256), 9], used=2)
     hold.add([(checkpoint := old.checkpoint(300)).key])
-    trio.run(store.put, checkpoint, bytes(10_000))
+    store.put_payload(checkpoint, bytes(10_000))
     for key in old.keys[2], checkpoint.key, old.keys[1], new.keys[1], old.keys[0]:
         assert key in store.index
         store.set_quota(store.used_bytes - 1)
@@ -80,7 +79,6 @@ def test_the_index_is_rebuilt_from_the_files_and_unheld_blobs_are_swept(store, t
     reopened.hold(kept.keys)
     reopened.sweep()
     assert (reopened.index.match(kept).length, reopened.problems()) == (600, [])
-    reopened.close()
     other.release()
 
 

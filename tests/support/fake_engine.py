@@ -7,13 +7,16 @@ an answer from wrong state is wrong, and `reply` says what the right one is.
 import re
 import zlib
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import trio
 
+from kvfs.engine.messages import Drawn, Facts
 from kvfs.engine.settings import Layout, Mode, Settings
+from kvfs.store.blob import write_blob
+from kvfs.store.keys import Fingerprint
 from kvfs.tokens import as_tokens
 
 SECONDS_A_TOKEN = 0.001
@@ -32,11 +35,14 @@ def reply(prompt, count):
 
 
 class FakeVocabulary:
-    size, eos, longest_piece, suppressed = _END + 1, _END, 1, ()
+    size, longest_piece = _END + 1, 1
     control_pattern = re.compile("((?!))")
 
     def tokenize(self, text, restore=str):
         return as_tokens(restore(text).encode())
+
+    def check(self, sampling):
+        pass
 
     def piece(self, token):
         return bytes([token])
@@ -50,23 +56,21 @@ class FakeVocabulary:
     is_control = ends_turn
 
 
-class FakeContext:
-    sequences = 8
-
-    def __init__(self):
-        self.cells = defaultdict(bytearray)
+class FakeWorker:
+    def __init__(self, disk):
+        self.disk, self.cells = disk, defaultdict(bytearray)
         self.decoded = 0
+        self.before_decode = lambda spans: None  # where a test can put a fault
 
-    def decode(self, spans):
-        rows = []
+    def decode(self, spans, resumes):
+        self.before_decode(spans)
+        drawn = []
         for sequence, start, tokens, wants_logits in spans:
-            assert start == self.length(sequence)
+            assert start == len(self.cells[sequence])
             self.cells[sequence] += bytes(map(int, tokens))
             self.decoded += len(tokens)
-            if wants_logits:
-                rows.append(logits := np.zeros(FakeVocabulary.size, np.float32))
-                logits[_next_token(self.cells[sequence])] = 1
-        return rows
+            drawn += [Drawn(_next_token(self.cells[sequence]), True)] * wants_logits
+        return drawn
 
     def fork(self, source, target, length):
         self.cells[target] = self.cells[source][:length]
@@ -74,18 +78,11 @@ class FakeContext:
     def drop(self, sequence):
         self.cells[sequence].clear()
 
-    def clear(self):
-        self.cells.clear()
-
-    def length(self, sequence):
-        return len(self.cells[sequence])
-
-    def save_chunk(self, sequence, start, end):
-        return memoryview(self.cells[sequence][start:end])
-
-    def load_chunk(self, sequence, state, start, end):
-        assert start == self.length(sequence)
-        self.cells[sequence] += state[: end - start]
+    def restore(self, sequence, blobs, end):
+        for blob in blobs:
+            assert blob.start == len(self.cells[sequence])
+            state = self.disk.read(blob.key, memoryview(bytearray(blob.size)))
+            self.cells[sequence] += state[: end - blob.start]
 
     def save_file(self, sequence, tokens, path):
         Path(path).write_bytes(self.cells[sequence])
@@ -93,20 +90,29 @@ class FakeContext:
 
 class FakeEngine:
     layout = Layout(Mode.CHUNKS, chunk_bytes=(0, 1))
+    fingerprint = Fingerprint.of({"weights": "fake"})
+    model = Facts("fake", "fake", 65536, None, {})
+    settings, vocabulary = Settings("fake"), FakeVocabulary()
+    sequences, is_alive, pid = 8, True, None
 
-    def __init__(self):
-        self.context = FakeContext()
-        self.model = SimpleNamespace(
-            name="fake",
-            architecture="fake",
-            context_size=65536,
-            settings=Settings("fake"),
-            vocabulary=FakeVocabulary(),
-        )
+    def __init__(self, disk):
+        self.worker, self.starts = FakeWorker(disk), 1
 
     async def run(self, work, *arguments):
-        before = self.context.decoded
+        before = self.worker.decoded
         result = work(*arguments)
         with trio.CancelScope(shield=True):
-            await trio.sleep(SECONDS_A_TOKEN * (self.context.decoded - before))
+            await trio.sleep(SECONDS_A_TOKEN * (self.worker.decoded - before))
         return result
+
+    async def until_dead(self):
+        await trio.sleep_forever()
+
+    def capture(self, sequence, label):
+        state = self.worker.cells[sequence][label.start : label.end]
+        write = partial(write_blob, fingerprint=self.fingerprint, label=label, payload=state)
+        return SimpleNamespace(size=len(state), write=write, is_held=False)
+
+    def restart(self):
+        self.worker.cells.clear()
+        self.starts += 1

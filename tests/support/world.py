@@ -23,7 +23,6 @@ from kvfs.prefixes.services import Services
 from kvfs.runner.runner import open_runner
 from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
-from kvfs.store.keys import Fingerprint
 from kvfs.store.store import Store
 from tests.support import text
 from tests.support.fake_engine import FakeEngine
@@ -177,12 +176,11 @@ class World:
 
     @asynccontextmanager
     async def mounted(self, *, crash=False):
-        with (
-            closing(Database(self.cache / "kvfs.db")) as database,
-            closing(Store(Disk(self.cache), Fingerprint.of({"weights": "fake"}), 2**30)) as store,
-        ):
+        with closing(Database(self.cache / "kvfs.db")) as database:
+            self.engine = FakeEngine(disk := Disk(self.cache))
+            store = Store(disk, self.engine.fingerprint, 2**30)
             async with (
-                open_runner(FakeEngine(), store, None) as runner,
+                open_runner(self.engine, store, None) as runner,
                 trio.open_nursery() as tasks,
             ):
                 parts = Tree(database), store, runner, Prompts(runner, None)

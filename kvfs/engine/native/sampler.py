@@ -1,51 +1,58 @@
 """Choosing the next token."""
 
+import ctypes
+
 import numpy as np
 
-from kvfs.engine.constraints import constraint_for
-from kvfs.engine.context import Logits
-from kvfs.engine.library import llama
-from kvfs.engine.native_sampler import NativeSampler
-from kvfs.engine.vocabulary import Vocabulary
-from kvfs.errors import BadInput, Failed
-from kvfs.options import Options
+from kvfs.engine.messages import Drawn, Sampling
+from kvfs.engine.native.constraints import constraint_for
+from kvfs.engine.native.context import Logits
+from kvfs.engine.native.library import llama
+from kvfs.engine.native.model import Model
+from kvfs.engine.native.native_sampler import NativeSampler
+from kvfs.errors import Failed
 
 _RANDOM_SEED = 0xFFFFFFFF
 _PENALTY_WINDOW = 32768
 
 
 class Sampler:
-    """The sampling state of one generation. Making one checks the options."""
+    """The sampling state of one generation."""
 
-    def __init__(self, vocabulary: Vocabulary, options: Options) -> None:
-        if unknown := [token for token in options.logit_bias if not 0 <= token < vocabulary.size]:
-            raise BadInput(f"logit_bias: the model has no token {unknown[0]}")
-        bias = options.logit_bias | dict.fromkeys(vocabulary.suppressed, -np.inf)
+    def __init__(self, model: Model, options: Sampling) -> None:
+        count = ctypes.c_int32()
+        suppressed = llama.llama_vocab_get_suppress_tokens(model.vocabulary, count)[: count.value]
+        bias = options.logit_bias | dict.fromkeys(suppressed, -np.inf)
         self._biased, self._bias = list(bias), np.array(list(bias.values()), np.float32)
-        self._constraint = constraint_for(vocabulary, options)
-        self._end = vocabulary.eos
+        self._constraint = constraint_for(model.vocabulary, options)
+        self._vocabulary, self._end = model.vocabulary, llama.llama_vocab_eos(model.vocabulary)
         plain = options.temperature == 0 and not _penalizes(options)
-        self._chain = None if plain else _chain(vocabulary, options)
+        self._chain = None if plain else _chain(model.vocabulary_size, options)
 
-    def sample(self, logits: Logits) -> int:
+    def sample(self, logits: Logits) -> Drawn:
         if self._biased:
             logits = logits.copy()
             logits[self._biased] += self._bias
         token = self._choose(logits)
+        if self._constraint and not self._constraint.allows(token):
+            logits = np.where(self._constraint.allowed(), logits, np.float32(-np.inf))
+            if not np.isfinite(logits.max()):  # a grammar aborts on a token that it refuses
+                raise Failed("the grammar or schema allows no next token")
+            token = self._choose(logits)
+        self.accept(token)
+        if (
+            not self._constraint
+            or self._end < 0
+            or llama.llama_vocab_is_eog(self._vocabulary, token)
+        ):
+            return Drawn(token, True)
+        return Drawn(token, self._constraint.allows(self._end))
+
+    def accept(self, token: int) -> None:
         if self._constraint:
-            if not self._constraint.allows(token):
-                logits = np.where(self._constraint.allowed(), logits, np.float32(-np.inf))
-                if not np.isfinite(logits.max()):  # a grammar aborts on a token that it refuses
-                    raise Failed("the grammar or schema allows no next token")
-                token = self._choose(logits)
             self._constraint.accept(token)
         if self._chain:
             self._chain.accept(token)
-        return token
-
-    def may_end(self) -> bool:
-        """Whether the tokens so far are whole by the grammar or schema."""
-        return self._constraint is None or self._end < 0 or self._constraint.allows(self._end)
 
     def _choose(self, logits: Logits) -> int:
         if self._chain is None:
@@ -55,16 +62,16 @@ class Sampler:
         return token if np.isfinite(logits[token]) else int(logits.argmax())
 
 
-def _penalizes(options: Options) -> bool:
+def _penalizes(options: Sampling) -> bool:
     return bool(options.presence_penalty or options.frequency_penalty or options.repeat_penalty - 1)
 
 
-def _chain(vocabulary: Vocabulary, options: Options) -> NativeSampler:
+def _chain(vocabulary_size: int, options: Sampling) -> NativeSampler:
     steps = []
     if _penalizes(options):
         window = min(options.max_tokens, _PENALTY_WINDOW)
         penalties = options.repeat_penalty, options.frequency_penalty, options.presence_penalty
-        steps.append(llama.llama_sampler_init_penalties(vocabulary.size, window, *penalties))
+        steps.append(llama.llama_sampler_init_penalties(vocabulary_size, window, *penalties))
     if options.temperature == 0:
         steps.append(llama.llama_sampler_init_greedy())
     else:

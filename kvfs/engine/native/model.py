@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kvfs.engine.library import VERSION, first_error, forget_errors, llama
+from kvfs.engine.messages import Facts
+from kvfs.engine.native.library import first_error, forget_errors, has_tensor, llama
 from kvfs.engine.settings import DEFAULT_MAX_CONTEXT, Settings
-from kvfs.engine.vocabulary import Vocabulary
 from kvfs.engine.weights import model_files
 from kvfs.errors import CannotStart
 
@@ -18,6 +18,9 @@ class Model:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.files = model_files(settings.model)
+        self._open = [os.open(path, os.O_RDONLY) for path in self.files]
+        self._changed_ns = [os.fstat(fd).st_ctime_ns for fd in self._open]
+        llama.llama_backend_init()
         params = llama.llama_model_default_params()
         params.n_gpu_layers = settings.n_gpu_layers
         forget_errors()
@@ -38,7 +41,8 @@ class Model:
                 f"{self.name} ({self.architecture}) does not read its prompt from left to right, "
                 "so it has no prefixes to cache: choose a causal language model"
             )
-        self.vocabulary = Vocabulary(llama.llama_model_get_vocab(handle))
+        self.vocabulary = llama.llama_model_get_vocab(handle)
+        self.vocabulary_size: int = llama.llama_vocab_n_tokens(self.vocabulary)
         trained: int = llama.llama_model_n_ctx_train(handle)
         self.context_size = settings.ctx_size or min(trained, DEFAULT_MAX_CONTEXT)
         self.window: int = llama.llama_model_n_swa(handle)
@@ -51,7 +55,26 @@ class Model:
         self.attention_parity: float = llama.llama_model_n_params(handle) / attention
 
     @property
-    def chat_template(self) -> str | None:
+    def facts(self) -> Facts:
+        return Facts(
+            self.name,
+            self.architecture,
+            self.context_size,
+            self._chat_template,
+            self._state_settings,
+        )
+
+    def exit_if_changed(self) -> None:
+        """The weights are mapped, so whatever was computed after a write to their file is void.
+
+        A file that was removed or replaced is still whole here, and nobody can write to it.
+        """
+        for fd, changed_ns in zip(self._open, self._changed_ns, strict=True):
+            if (now := os.fstat(fd)).st_ctime_ns != changed_ns and now.st_nlink:
+                os._exit(0)
+
+    @property
+    def _chat_template(self) -> str | None:
         """A model with several templates has one for tools, which serves plain chat too."""
         for name in b"tool_use", None:
             if source := llama.llama_model_chat_template(self.handle, name):
@@ -63,18 +86,27 @@ class Model:
         found = llama.llama_model_meta_val_str(self.handle, key.encode(), value, len(value)) >= 0
         return value.value.decode(errors="replace") if found else None
 
-    def state_settings(self) -> dict[str, Any]:
-        """What shapes the state besides the weights, which include the rope settings."""
-        original = self.metadata(f"{self.architecture}.rope.scaling.original_context_length")
-        cells = self.context_size + -self.context_size % _CELL_ALIGNMENT
+    @property
+    def _state_settings(self) -> dict[str, Any]:
+        """The weights include the rope settings."""
         return {
-            "llama.cpp": VERSION,
             "flash_attn": self.settings.flash_attn,
             "cache_type_k": self.settings.cache_type_k,
             "cache_type_v": self.settings.cache_type_v,
-            "long_rope": cells > int(original or cells),
+            "long_rope": self._uses_long_rope,
             "LLAMA_ATTN_ROT_DISABLE": os.environ.get("LLAMA_ATTN_ROT_DISABLE", "0"),
         }
 
-    def close(self) -> None:
-        llama.llama_model_free(self.handle)
+    @property
+    def _uses_long_rope(self) -> bool:
+        """A model with two sets of rope factors takes the second if the context is long."""
+        original = self.metadata(f"{self.architecture}.rope.scaling.original_context_length")
+        trained: int = llama.llama_model_n_ctx_train(self.handle)
+        if any(has_tensor(path, "rope_factors_long.weight") for path in self.files):
+            return _cells(self.context_size) > int(original or trained)
+        # On others it changes nothing. Stored keys have what the default context would give.
+        return original is not None and _cells(min(trained, DEFAULT_MAX_CONTEXT)) > int(original)
+
+
+def _cells(context_size: int) -> int:
+    return context_size + -context_size % _CELL_ALIGNMENT

@@ -1,25 +1,18 @@
-"""Moving stored state into a sequence. Runs on the engine's thread."""
+"""Moving stored state into a sequence."""
 
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kvfs.engine.context import Context, NoRoom
+from kvfs.engine.messages import NoRoom, Unusable
+from kvfs.engine.native.context import Context
 from kvfs.errors import BadBlob
-from kvfs.store.index import Blob
-from kvfs.store.keys import Kind
+from kvfs.store.disk import BlobFile, Disk
+from kvfs.store.keys import KEY_BYTES, Kind
 from kvfs.store.prefetch import Prefetcher
-from kvfs.store.store import Store
-
-
-class Unusable(Exception):
-    """A blob is damaged, or llama.cpp would not take it, which lack of cells also causes."""
-
-    def __init__(self, blob: Blob, *, damaged: bool) -> None:
-        self.blob = blob
-        self.damaged = damaged
 
 
 class Restorer:
@@ -27,17 +20,18 @@ class Restorer:
 
     Loading on the thread that read keeps the bytes in that core's cache, which is worth a third
     of the time. They take strict turns, so the context still has one user at a time. Mapping
-    the files is no faster, and a disk fault under a mapping would end the daemon.
+    the files is no faster, and a disk fault under a mapping would end the engine.
     """
 
-    def __init__(self, context: Context, store: Store) -> None:
+    def __init__(self, context: Context, disk: Disk, note: int) -> None:
+        """A blob can pass its checksum and still abort llama.cpp. `note` then has its key."""
         self._context = context
-        self._disk = store.disk
-        self._suspects = store.suspects
+        self._disk = disk
+        self._note = note
         self._helper = ThreadPoolExecutor(1, "restorer")
-        self._prefetcher = Prefetcher(store.disk)
+        self._prefetcher = Prefetcher(disk)
 
-    def restore(self, sequence: int, blobs: Sequence[Blob], end: int) -> None:
+    def restore(self, sequence: int, blobs: Sequence[BlobFile], end: int) -> None:
         """Load chunks in order and then any checkpoint, to make a sequence `end` tokens long."""
         turns = threading.Semaphore(1), threading.Semaphore(0)
         failures: list[Exception] = []
@@ -63,27 +57,27 @@ class Restorer:
         if failures:
             raise failures[0]
         if self._context.length(sequence) != end:
-            raise Unusable(blobs[-1], damaged=True)
+            raise Unusable(blobs[-1].key, True)
 
-    def close(self) -> None:
-        self._helper.shutdown()
-        self._prefetcher.close()
+    def load_alone(self, sequence: int, blob: BlobFile) -> None:
+        self._load(sequence, blob, self._read(blob, np.empty(blob.size, np.uint8).data), blob.end)
 
-    def _read(self, blob: Blob, buffer: memoryview) -> memoryview | None:
+    def _read(self, blob: BlobFile, buffer: memoryview) -> memoryview | None:
         try:
             return self._disk.read(blob.key, buffer)
         except BadBlob:
             return None
 
-    def _load(self, sequence: int, blob: Blob, state: memoryview | None, end: int) -> None:
+    def _load(self, sequence: int, blob: BlobFile, state: memoryview | None, end: int) -> None:
         if state is None:
-            raise Unusable(blob, damaged=True)
-        label = blob.label
+            raise Unusable(blob.key, True)
+        os.pwrite(self._note, blob.key, 0)
         try:
-            with self._suspects.watching(blob.key):
-                if label.kind is Kind.CHUNK:
-                    self._context.load_chunk(sequence, state, label.start, min(label.end, end))
-                else:
-                    self._context.load_checkpoint(sequence, state)
+            if blob.kind is Kind.CHUNK:
+                self._context.load_chunk(sequence, state, blob.start, min(blob.end, end))
+            else:
+                self._context.load_checkpoint(sequence, state)
         except NoRoom:
-            raise Unusable(blob, damaged=False) from None
+            raise Unusable(blob.key, False) from None
+        finally:
+            os.pwrite(self._note, bytes(KEY_BYTES), 0)

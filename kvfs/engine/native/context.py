@@ -9,16 +9,17 @@ import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfs.engine.batch import Batch, Span, padding
-from kvfs.engine.library import first_error, forget_errors, llama
-from kvfs.engine.model import Model
-from kvfs.engine.settings import BATCH_TOKENS, CACHE_TYPES, Mode
+from kvfs.engine.cores import usable_cores
+from kvfs.engine.messages import NoRoom, NotANumber, Span
+from kvfs.engine.native.batch import Batch, padding
+from kvfs.engine.native.library import first_error, forget_errors, llama
+from kvfs.engine.native.model import Model
+from kvfs.engine.settings import BATCH_TOKENS, CACHE_TYPES, Mode, sequence_count
 from kvfs.errors import CannotStart, Failed
 from kvfs.tokens import Tokens
 
@@ -27,34 +28,22 @@ Logits = NDArray[np.float32]
 _FULL, _PARTIAL = 0, 1  # the partial state is what exists only at the end of a sequence
 _STATE_HEADER = 8
 _NO_CELLS = 1
-# Sequences kept beyond the running ones. With checkpoints each costs a checkpoint of memory.
-_IDLE_SEQUENCES = {Mode.CHUNKS: 12, Mode.CHECKPOINTS: 2}
-
-
-class NoRoom(Exception):
-    """The context has too few free cells. Nothing was changed.
-
-    A restore that fails on malformed state looks the same.
-    """
 
 
 class Context:
-    def __init__(self, model: Model, mode: Mode) -> None:
+    def __init__(self, model: Model, mode: Mode, size: int, parallel: int) -> None:
         self.mode = mode
         self._model = model
-        settings = model.settings
-        # Without a unified cache each sequence owns a share of the cells. One gets them all.
-        whole = mode is Mode.WHOLE
-        self.sequences = 1 if whole else settings.parallel + _IDLE_SEQUENCES[mode]
-        self._scratch = self.sequences
+        settings, whole = model.settings, mode is Mode.WHOLE
+        self.sequences = self._scratch = sequence_count(mode, parallel)
         params = llama.llama_context_default_params()
-        params.n_ctx = model.context_size
+        params.n_ctx = size
         # More than one micro-batch in a decode corrupts a fragmented sliding-window cache.
         params.n_batch = params.n_ubatch = BATCH_TOKENS
         params.n_seq_max = params.n_outputs_max = self.sequences + (not whole)
         params.kv_unified = not whole
         params.swa_full = False
-        params.n_threads = params.n_threads_batch = settings.threads or physical_cores()
+        params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
         params.flash_attn_type = int(settings.flash_attn)
         params.type_k = CACHE_TYPES[settings.cache_type_k]
         params.type_v = CACHE_TYPES[settings.cache_type_v]
@@ -154,6 +143,7 @@ class Context:
     def _decode(self, spans: Sequence[Span]) -> list[Logits]:
         rows = self._batch.fill(spans)
         result = llama.llama_decode(self._handle, self._batch.handle)
+        self._model.exit_if_changed()
         if result == _NO_CELLS:
             raise NoRoom
         if result != 0:
@@ -162,10 +152,10 @@ class Context:
 
     def _logits(self, row: int) -> Logits:
         address = ctypes.addressof(llama.llama_get_logits_ith(self._handle, row).contents)
-        memory = (ctypes.c_float * self._model.vocabulary.size).from_address(address)
+        memory = (ctypes.c_float * self._model.vocabulary_size).from_address(address)
         logits = np.frombuffer(memoryview(memory), np.float32)
         if not np.isfinite(logits.max()):
-            raise Failed("the model's output is not a number")
+            raise NotANumber("the model's output is not a number")
         return logits
 
     def _detach_recurrent_state(self, sequence: int) -> None:
@@ -198,10 +188,3 @@ class Context:
 
 def _pointer(state: memoryview) -> Any:
     return ctypes.byref(ctypes.c_uint8.from_buffer(state))
-
-
-def physical_cores() -> int:
-    """The cores that this process may use. Two threads on one core slow each other down."""
-    cpus = os.sched_getaffinity(0)
-    files = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") for cpu in cpus]
-    return len({file.read_text() if file.exists() else file for file in files})

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfs.engine.context import Logits
-from kvfs.engine.library import llama
+from kvfs.engine.native.context import Logits
+from kvfs.engine.native.library import llama
 
 _CANDIDATE = np.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
 

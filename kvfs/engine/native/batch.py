@@ -1,27 +1,15 @@
 """The tokens of one decode, and the shape in which the CPU runs them fastest."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from kvfs.engine.library import llama
+from kvfs.engine.messages import TILE, Span
+from kvfs.engine.native.library import llama
 from kvfs.engine.settings import BATCH_TOKENS
-from kvfs.tokens import Tokens
 
-# The CPU's tiled attention starts at this many tokens.
-TILE = 64
 # What a multiplication in attention costs, with and without tiles, against one in the weights.
 _TILED_COST, _UNTILED_COST = 2.0, 4.7
-
-
-class Span(NamedTuple):
-    """Tokens that continue a sequence at position `start`."""
-
-    sequence: int
-    start: int
-    tokens: Tokens | list[int]
-    wants_logits: bool
 
 
 def padding(count: int, attention_share: float) -> int:

@@ -1,0 +1,1 @@
+"""What runs in the child processes, and calls llama.cpp. Any of it may abort."""

@@ -1,0 +1,113 @@
+"""What the daemon can ask of the engine's process.
+
+`write` and `release` come on a thread of their own, and everything else on the main one.
+"""
+
+from collections.abc import Sequence
+
+from cachetools import LRUCache
+
+from kvfs.engine.messages import Drawn, Facts, NoRoom, NotANumber, Resumption, Span, Unusable
+from kvfs.engine.native.context import Context, Logits
+from kvfs.engine.native.model import Model
+from kvfs.engine.native.probe import probe
+from kvfs.engine.native.restoring import Restorer
+from kvfs.engine.native.sampler import Sampler
+from kvfs.engine.settings import Layout, Mode, Settings
+from kvfs.errors import Failed, KvfsError
+from kvfs.store.blob import write_blob
+from kvfs.store.disk import BlobFile, Disk
+from kvfs.store.keys import Fingerprint, Kind, Label
+from kvfs.tokens import Tokens
+
+
+class Worker:
+    def __init__(self, note: int) -> None:
+        self._note = note
+        self._captures: dict[int, memoryview] = {}
+        self._drawing: dict[int, Sampler] = {}  # by sequence
+
+    # Starting
+
+    def load(self, settings: Settings, disk: Disk) -> Facts:
+        self._model, self._disk = Model(settings), disk
+        return self._model.facts
+
+    def probe(self, mode: Mode) -> Layout | None:
+        return probe(self._model, mode)
+
+    def open(self, mode: Mode) -> None:
+        model = self._model
+        self._context = Context(model, mode, model.context_size, model.settings.parallel)
+        self._restorer = Restorer(self._context, self._disk, self._note)
+        # By generation, so that one that had to wait for cells goes on with its random numbers.
+        self._samplers: LRUCache[int, Sampler] = LRUCache(4 * self._context.sequences)
+
+    # Computing
+
+    def decode(self, spans: Sequence[Span], resumes: Resumption | None) -> list[Drawn | KvfsError]:
+        """Draws a token for each span that wants logits. `resumes` is for the first span.
+
+        A draw that fails ends its own generation alone, so that error is returned.
+        """
+        rows = self._context.decode(spans)
+        if resumes:
+            self._drawing[spans[0].sequence] = self._sampler(resumes)
+        drawing = (self._drawing[span.sequence] for span in spans if span.wants_logits)
+        return list(map(_draw, drawing, rows))
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        self._context.fork(source, target, length)
+
+    def drop(self, sequence: int) -> None:
+        self._context.drop(sequence)
+
+    # Stored state
+
+    def restore(self, sequence: int, blobs: Sequence[BlobFile], end: int) -> None:
+        self._restorer.restore(sequence, blobs, end)
+
+    def is_poisoned(self, blob: BlobFile) -> bool:
+        """Whether a blob by itself makes the logits no numbers. It clears the context."""
+        try:
+            self._restorer.load_alone(0, blob)
+            self._context.decode([Span(0, blob.end, [0], True)])
+        except NotANumber:
+            return True
+        except (Unusable, NoRoom, Failed):
+            pass
+        finally:
+            self._context.clear()
+        return False
+
+    def capture(self, serial: int, sequence: int, kind: Kind, start: int, end: int) -> int:
+        """Keep a blob's state for `write`, and return its size."""
+        if kind is Kind.CHUNK:
+            self._captures[serial] = self._context.save_chunk(sequence, start, end)
+        else:
+            self._captures[serial] = self._context.save_checkpoint(sequence)
+        self._model.exit_if_changed()  # a GPU has finished its decode only now
+        return len(self._captures[serial])
+
+    def write(self, serial: int, fingerprint: Fingerprint, label: Label, path: str) -> None:
+        write_blob(path, fingerprint, label, self._captures.pop(serial))
+
+    def release(self, serial: int) -> None:
+        del self._captures[serial]
+
+    def save_file(self, sequence: int, tokens: Tokens, path: str) -> None:
+        self._context.save_file(sequence, tokens, path)
+
+    def _sampler(self, resumes: Resumption) -> Sampler:
+        if resumes.serial not in self._samplers:
+            self._samplers[resumes.serial] = sampler = Sampler(self._model, resumes.sampling)
+            for token in resumes.tokens:
+                sampler.accept(token)
+        return self._samplers[resumes.serial]
+
+
+def _draw(sampler: Sampler, logits: Logits) -> Drawn | KvfsError:
+    try:
+        return sampler.sample(logits)
+    except KvfsError as error:
+        return error

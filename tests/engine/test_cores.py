@@ -1,0 +1,40 @@
+import pytest
+
+from kvfs.engine.cores import usable_cores
+
+CPU = "sys/devices/system/cpu"
+PAIRS = {
+    f"{CPU}/cpu{n}/topology/core_cpus_list": f"{n // 2 * 2}-{n // 2 * 2 + 1}" for n in range(8)
+}
+INTEL = PAIRS | {"sys/devices/cpu_atom/cpus": "8-11,12"}
+ARM = {
+    f"{CPU}/cpu{n}/cpu_capacity": size
+    for n, size in enumerate(["400"] * 4 + ["870"] * 3 + ["1024"])
+}
+V2 = {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}
+V1 = {
+    "proc/self/cgroup": "2:cpu,cpuacct:/a",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus", "cores"),
+    [
+        ({}, range(6), 6),
+        (PAIRS, range(8), 4),
+        (INTEL, range(13), 4),
+        (INTEL, range(8, 13), 5),
+        (ARM, range(8), 4),
+        (V2, range(8), 8),
+        (V2 | {"sys/fs/cgroup/a/cpu.max": "250000 100000"}, range(8), 2),
+        (V2 | {"sys/fs/cgroup/cpu.max": "50000 100000"}, range(8), 1),
+        (V1 | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000"}, range(8), 3),
+        (V1 | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "-1"}, range(8), 8),
+    ],
+)
+def test_the_default_is_the_strong_cores_within_the_quota(tmp_path, files, cpus, cores):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert usable_cores(set(cpus), tmp_path) == cores
