@@ -1,13 +1,16 @@
 """Users' bytes as text, JSON and checked values, with errors that name the place."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from kvfs.errors import BadInput, Unfinished
 
 Checked = TypeVar("Checked", bound=BaseModel)
+Item = TypeVar("Item")
+# Only the first error is shown, and gathering a million takes gigabytes.
+Many = Annotated[list[Item], Field(fail_fast=True)]
 
 
 def read_text(data: bytes, what: str) -> str:
@@ -40,7 +43,7 @@ def check(shape: type[Checked], value: Any, what: str) -> Checked:
     try:
         return shape.model_validate(value)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_input=False)[0]
         place = ".".join(str(step) for step in first["loc"])
         cause = "unknown key" if first["type"] == "extra_forbidden" else first["msg"]
         parts = (what, place, cause.removeprefix("Value error, "))

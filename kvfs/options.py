@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, field_validator, model_validator
 
-from kvfs.inputs import without_nulls
+from kvfs.inputs import Many, without_nulls
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -22,8 +22,8 @@ class Options(BaseModel):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repeat_penalty: float = Field(default=1, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FailFast()] = {}
+    stop: Many[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
         default=[], max_length=64
     )
     grammar: str | None = None

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, field_validator, model_validator
 
 from kvfs.errors import BadInput
-from kvfs.inputs import check, read_json, without_nulls
+from kvfs.inputs import Many, check, read_json, without_nulls
 
 # Where other APIs keep what a message says. Any other unknown key is taken for a client's own.
 _FOREIGN_CONTENT = ("parts", "text", "images", "audio", "function_call")
@@ -29,7 +29,7 @@ class Message(BaseModel):
     content: str = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -65,8 +65,8 @@ class Message(BaseModel):
 class Conversation(BaseModel):
     """What messages.json holds."""
 
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
+    messages: Many[Message]
+    tools: Many[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     @field_validator("messages")

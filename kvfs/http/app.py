@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import trio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,10 +18,11 @@ from kvfs.http.shapes import ChatCompletion, Completion
 from kvfs.inputs import check, read_json, read_text
 from kvfs.prefixes.library import Library
 from kvfs.prefixes.names import MAX_FILE_BYTES
-from kvfs.sizes import format_size
+from kvfs.sizes import MIB, format_size
 
 Body = TypeVar("Body", bound=Request)
 
+_SMALL_BODY_BYTES = MIB  # takes less time to parse than is worth a thread
 _GAUGES = {
     "quota_bytes",
     "used_bytes",
@@ -83,7 +85,11 @@ async def _read(http: HttpRequest, shape: type[Body]) -> Body:
         body += piece
         if len(body) > MAX_FILE_BYTES:
             raise too_large
-    return check(shape, read_json(read_text(bytes(body), "request"), "request"), "request")
+
+    def parse() -> Body:
+        return check(shape, read_json(read_text(bytes(body), "request"), "request"), "request")
+
+    return parse() if len(body) < _SMALL_BODY_BYTES else await trio.to_thread.run_sync(parse)
 
 
 def _prometheus(stats: dict[str, Any]) -> str:

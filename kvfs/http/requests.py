@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from kvfs.chat.messages import Conversation
 from kvfs.errors import BadInput
-from kvfs.inputs import check, without_nulls
+from kvfs.inputs import Many, check, without_nulls
 from kvfs.options import Options
 from kvfs.prefixes.prompts import ToolUse
 
@@ -104,7 +104,7 @@ class ChatRequest(Request, Conversation):
 
 
 class CompletionRequest(Request):
-    prompt: str | list[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
+    prompt: str | Many[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
 
     @field_validator("prompt", mode="before")
     @classmethod

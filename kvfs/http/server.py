@@ -6,12 +6,22 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import hypercorn.trio
+import hypercorn.trio.run
 from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
 
 from kvfs.errors import CannotStart, describe
 from kvfs.http.app import make_app
 from kvfs.http.guard import Guard, is_loopback
 from kvfs.prefixes.library import Library
+
+
+class _Connection(TCPServer):
+    """hypercorn's own keeps a descriptor for the keep-alive time after its client has gone."""
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        await self.idle_task.stop()
 
 
 class Server:
@@ -32,6 +42,7 @@ class Server:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def serve(self, library: Library, stop: Callable[[], Awaitable[None]]) -> None:
+        vars(hypercorn.trio.run)["TCPServer"] = _Connection
         config = Config()
         config.bind = [f"fd://{self._socket.detach()}"]
         config.backlog = 1024

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from kvfs.bell import Bell
 from kvfs.chat.reply import Reply
 from kvfs.engine.engine import Engine
 from kvfs.errors import BadBlob, BadInput, OverQuota, Stopped, TooLong
@@ -27,7 +26,6 @@ from kvfs.tokens import TOKEN_BYTES, Tokens
 _TRIVIAL_TOKENS = 32
 _PATIENCE_SECONDS = 5
 _QUIET_SECONDS = 0.02
-_RETRIES_FOR_ROOM = 20
 _STATE_FILE_HEADER = 12
 
 
@@ -44,8 +42,7 @@ class Runner:
         self.scheduler = Scheduler(engine, store, self._saver, self.counts)
         self._attempts: set[Job] = set()
         self._attempts_ended = 0
-        self._attempt_ended = Bell()
-        self._short_of_room = trio.Lock()
+        self._short_of_room: list[Job] = []
 
     def chain(self, tokens: Tokens) -> Chain:
         return Chain(self._store.fingerprint, tokens)
@@ -112,24 +109,39 @@ class Runner:
             self._store.check_fits(job.required)
         if job.patient and len(job.chain) - self._resume(job) > _TRIVIAL_TOKENS:
             await self._until_quiet()
-        if not (job.strict and self._short_of_room.locked()):
+        if not (job.strict and self._short_of_room):
             with suppress(OverQuota):
                 return await self._attempt(job)
-        # It fits the quota, but not beside what others are using. Such jobs go on one at a time.
-        async with self._short_of_room:
-            for last in [False] * _RETRIES_FOR_ROOM + [True]:
-                await self._until_ended(set(self._attempts))
-                job.storage_error, ended = None, self._attempts_ended
-                try:
-                    return await self._attempt(job)
-                except OverQuota:
-                    alone = not self._attempts and self._attempts_ended == ended + 1
-                    if last or alone:
-                        raise
-        return None
+        # It fits the quota, but not beside what others are using. Such jobs go on in order.
+        self._short_of_room.append(job)
+        try:
+            return await self._run_in_turn(job)
+        finally:
+            self._short_of_room.remove(job)
+            self._wake_those_short_of_room()
 
-    async def _until_ended(self, jobs: set[Job]) -> None:
-        await self._attempt_ended.until(lambda: not self._attempts & jobs)
+    async def _run_in_turn(self, job: Job) -> None:
+        """Try when those that store have ended, and again each time that anything has."""
+        storing, ended = {other for other in self._attempts if other.strict}, -1
+
+        def may_try() -> bool:
+            first = self._short_of_room[0] is job
+            return first and not self._attempts & storing and ended != self._attempts_ended
+
+        while True:
+            await job.progressed.until(lambda: job.cancelled or may_try())
+            if job.cancelled:
+                raise Stopped("it was interrupted")
+            job.storage_error, ended = None, self._attempts_ended + 1
+            try:
+                return await self._attempt(job)
+            except OverQuota:
+                if not self._attempts and self._attempts_ended == ended:  # it was alone
+                    raise
+
+    def _wake_those_short_of_room(self) -> None:
+        for job in self._short_of_room[:1]:
+            job.progressed.ring()
 
     async def _attempt(self, job: Job) -> None:
         self._attempts.add(job)
@@ -138,13 +150,13 @@ class Runner:
                 using.touch()
                 have = self._resume(job) if self._remote and job.stores else len(job.chain)
                 if self._remote and len(job.chain) - have > NEAR:
-                    checkpointed = self.engine.layout.checkpointed
-                    await self._remote.fetch(job.chain, have, using, checkpointed=checkpointed)
+                    final = job.final if self.engine.layout.checkpointed else None
+                    await self._remote.fetch(job.chain, have, using, final)
                 await self._compute(job)
         finally:
             self._attempts.remove(job)
             self._attempts_ended += 1
-            self._attempt_ended.ring()
+            self._wake_those_short_of_room()
 
     async def _compute(self, job: Job) -> None:
         chain, index = job.chain, self._store.index

@@ -19,9 +19,10 @@ import obstore
 
 from kvfs.errors import CannotStart
 from kvfs.sizes import MIB
-from kvfs.store.keys import Chain, Fingerprint, Kind, Label, chunk_start
+from kvfs.store.keys import CHUNK_TOKENS, Chain, Fingerprint, Kind, Label, chunk_start
 
 _NAME = re.compile(r"([0-9]{1,9})\.([0-9a-f]+)\.(kv|ckpt)")
+_PAGE = 1000
 # Client options are left alone: giving any hides those in the environment, like AWS_ALLOW_HTTP.
 _NETWORK: dict[str, Any] = {"retry_config": {"max_retries": 1}}
 
@@ -36,20 +37,33 @@ class Bucket:
             raise CannotStart(
                 "--remote is not a store's URL: write it like s3://BUCKET/PATH or file:///PATH"
             ) from None
+        for cloud in "AWS", "GOOGLE", "AZURE":
+            # The library's 30 s would cover a whole upload. Fetches have limits of their own.
+            os.environ.setdefault(f"{cloud}_TIMEOUT", "10min")
         self._url = url
         self._root = fingerprint.key.hex()
 
-    def offers(self, chain: Chain, start: int) -> dict[Label, int]:
-        """The blobs after `start` tokens that lie on a chain, with their sizes."""
+    def offers(self, chain: Chain, start: int, final: int | None) -> dict[Label, int]:
+        """The blobs after `start` tokens that lie on a chain, with their sizes.
+
+        Where more have that parent than one page lists, the two that matter are asked for by name.
+        """
+        pages = self._store.list(f"{self._root}/{chain.parent(start).hex()}/", chunk_size=_PAGE)
+        page: list[Any] = next(iter(pages), [])
         found = {}
-        for page in self._store.list(f"{self._root}/{chain.parent(start).hex()}/", chunk_size=1000):
-            for item in page:
-                name = _NAME.fullmatch(item["path"].rpartition("/")[2])
-                if name and start in (chunk_start(end := int(name[1])), chunk_start(end - 1)):
-                    label = chain.label(Kind(name[3]), start, end)
-                    if label.key.hex() == name[2] and self._may_read(label):
-                        found[label] = item["size"]
-        return found
+        for item in page:
+            name = _NAME.fullmatch(item["path"].rpartition("/")[2])
+            if name and start in (chunk_start(end := int(name[1])), chunk_start(end - 1)):
+                label = chain.label(Kind(name[3]), start, end)
+                if label.key.hex() == name[2]:
+                    found[label] = item["size"]
+        if len(page) >= _PAGE:
+            wanted = chain.chunks[start // CHUNK_TOKENS :][:1]
+            wanted += [chain.checkpoint(final)] if final and chunk_start(final) == start else []
+            for label in wanted:
+                with suppress(FileNotFoundError):
+                    found[label] = self._store.head(self._path(label))["size"]
+        return {label: size for label, size in found.items() if self._may_read(label)}
 
     def download(self, label: Label) -> Iterator[Any]:
         """The blob in pieces."""
@@ -61,8 +75,8 @@ class Bucket:
             if file := self._file(label):
                 return not readers & ~file.stat().st_mode
             self._store.head(self._path(label))
-        except FileNotFoundError:
-            return False
+        except (FileNotFoundError, obstore.exceptions.PermissionDeniedError):
+            return False  # S3 answers 403 for an absent object to whoever may not list
         return True
 
     def upload(self, label: Label, path: str, readers: int) -> None:

@@ -28,6 +28,7 @@ SLOWEST_BYTES_PER_SECOND = 2 * MIB
 PAUSE_SECONDS = 15  # after a failure, so that an outage does not delay every request
 MAX_QUEUED_UPLOADS = 8192
 _WIDTH = 8
+_ACTIVITIES = "fetching", "uploading"
 
 
 class _Unreachable(Exception):
@@ -49,8 +50,10 @@ class Remote:
         self._bucket = bucket
         self._store = store
         self._read_only = read_only
+        # A call that is given up keeps its thread, which must not be one that commits need.
+        self._threads = {activity: trio.CapacityLimiter(2 * _WIDTH) for activity in _ACTIVITIES}
         # Apart, since a daemon may be allowed to read and not to write.
-        self._paused_until = {"fetching": 0.0, "uploading": 0.0}
+        self._paused_until = dict.fromkeys(_ACTIVITIES, 0.0)
         self._queue: dict[Key, int] = {}  # with who may read each
         self._queue_changed = Bell()
         self._whole_there: LRUCache[Key, bool] = LRUCache(100_000)
@@ -60,14 +63,17 @@ class Remote:
     def pending_uploads(self) -> int:
         return len(self._queue)
 
-    async def fetch(self, chain: Chain, have: int, hold: Hold, *, checkpointed: bool) -> None:
-        """Bring in the blobs that let a chain resume later than `have` tokens."""
+    async def fetch(self, chain: Chain, have: int, hold: Hold, final: int | None) -> None:
+        """Bring in the blobs that let a chain resume later than `have` tokens.
+
+        `final` is where its last checkpoint belongs, on a model that has any.
+        """
         if trio.current_time() < self._paused_until["fetching"]:
             return
         with self._failures("fetching"):
             with trio.fail_after(PATIENCE_SECONDS):
-                offers = await self._survey(chain, chunk_start(have))
-            wanted = self._choose(chain, offers, have, checkpointed)
+                offers = await self._survey(chain, chunk_start(have), final)
+            wanted = self._choose(chain, offers, have, final is not None)
             if not wanted:
                 self.counts.remote_misses += 1
             size = sum(offers[label] for label in wanted)
@@ -97,12 +103,12 @@ class Remote:
     async def drain(self) -> None:
         await self._queue_changed.until(lambda: not self._queue)
 
-    async def _survey(self, chain: Chain, first: int) -> dict[Label, int]:
+    async def _survey(self, chain: Chain, first: int, final: int | None) -> dict[Label, int]:
         """List parent after parent until the chain breaks. A plain miss is one request."""
         offers: dict[Label, int] = {}
 
         async def look(start: int) -> None:
-            offers.update(await _call(self._bucket.offers, chain, start))
+            offers.update(await self._call("fetching", self._bucket.offers, chain, start, final))
 
         starts, count = range(first, len(chain) + 1, CHUNK_TOKENS), 1
         while starts and self._reach(chain, offers) >= starts[0]:
@@ -146,7 +152,7 @@ class Remote:
         with suppress(OverQuota, OSError), closing(Incoming(self._store, label.name, hold)) as blob:
             try:
                 pieces = self._bucket.download(label)
-                while (piece := await _next_piece(pieces)) is not None:
+                while (piece := await self._next_piece(pieces)) is not None:
                     blob.feed(memoryview(piece))
                     self.counts.remote_fetched_bytes += len(piece)
                 if blob.finish().label != label:
@@ -161,7 +167,10 @@ class Remote:
     async def _upload(self, key: Key) -> None:
         blob, readers = self._store.index.get(key), self._queue[key]
         damaged_there = self._whole_there.get(key) is False
-        if blob and (damaged_there or not await _call(self._bucket.has, blob.label, readers)):
+        if blob and (
+            damaged_there
+            or not await self._call("uploading", self._bucket.has, blob.label, readers)
+        ):
             await self._send(blob, readers)
         elif blob:
             self._whole_there[key] = True
@@ -180,7 +189,9 @@ class Remote:
         except OSError as error:
             raise _Unreachable(type(error).__name__) from None
         try:
-            await _call(self._bucket.upload, blob.label, disk.path(blob.key), readers)
+            await self._call(
+                "uploading", self._bucket.upload, blob.label, disk.path(blob.key), readers
+            )
         except _Unreachable:
             if blob.key in self._store.index:
                 raise
@@ -197,17 +208,17 @@ class Remote:
             self._paused_until[activity] = trio.current_time() + PAUSE_SECONDS
             logging.warning("the remote failed while %s: %r", activity, errors.exceptions[0])
 
+    async def _call(self, activity: str, work: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return await trio.to_thread.run_sync(
+                work, *arguments, abandon_on_cancel=True, limiter=self._threads[activity]
+            )
+        except Exception as error:
+            raise _Unreachable(type(error).__name__) from None
 
-async def _call(work: Callable[..., Result], *arguments: Any) -> Result:
-    try:
-        return await trio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True)
-    except Exception as error:
-        raise _Unreachable(type(error).__name__) from None
-
-
-async def _next_piece(pieces: Iterator[Any]) -> Any:
-    with trio.fail_after(PATIENCE_SECONDS):
-        return await _call(next, pieces, None)
+    async def _next_piece(self, pieces: Iterator[Any]) -> Any:
+        with trio.fail_after(PATIENCE_SECONDS):
+            return await self._call("fetching", next, pieces, None)
 
 
 async def _each(items: Iterable[Any], act: Callable[[Any], Any], width: int = _WIDTH) -> None:

@@ -14,7 +14,7 @@ import pytest
 
 from harness import BIN, ENV, Mount, free_port, model_path
 from kvfs.daemon.mounts import filesystem_at
-from tests.support import assert_refused, kvfs, needs_root, text
+from tests.support import CONTAINED, assert_refused, kvfs, needs_root, text
 
 
 @pytest.fixture
@@ -164,6 +164,13 @@ def split_model(directory):
 
 def test_a_split_model_comes_from_the_hub_with_a_progress_bar(m, tmp_path, cold):
     class Hub(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if "/resolve/v2/" in self.path and "/gated/" not in self.path:
+                return super().send_head()
+            self.send_response(403)
+            self.send_header("X-Error-Code", "GatedRepo" if "/gated/" in self.path else "Other")
+            return self.end_headers()
+
         def translate_path(self, path):
             return str(tmp_path / path.rpartition("/")[2])
 
@@ -176,7 +183,8 @@ def test_a_split_model_comes_from_the_hub_with_a_progress_bar(m, tmp_path, cold)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever).start()
         env = ENV | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        command = [BIN / "kvfs", *m.arguments(), "-m", "hf:owner/repo/m-00001-of-00002.gguf"]
+        command = [BIN / "kvfs", *m.arguments(), "-m", "hf:owner/repo@v2/m-00001-of-00002.gguf"]
+        assert_refused(kvfs(*m.arguments(), "-m", "hf:owner/gated/m.gguf", env=env), "HF_TOKEN")
         screen, terminal = pty.openpty()
         subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=terminal, check=True)
         status = subprocess.run(command, env=env, stderr=terminal, timeout=90).returncode
@@ -225,3 +233,16 @@ def test_the_fstab_helper_takes_generic_options_and_honours_ro(m):
     assert_refused(helper("rw,colour=red"), "kvfs has no option colour")
     assert helper("ro,lazytime,nodiratime,sync").returncode == 0
     assert "Read-only file system" in m.try_sh("mkdir a").stderr
+
+
+@needs_root
+def test_unmount_from_another_pid_namespace_signals_nobody(mount):
+    m = mount()
+    m.write("a", text(300))
+    script = f"""echo {m.daemon.pid - 1} > /proc/sys/kernel/ns_last_pid; sleep 60 &
+        test $! = {m.daemon.pid} && kvfs unmount {m.path} &&
+        sleep 0.2 && kill -0 $! && echo spared"""
+    command = [*CONTAINED[:-1], "bash", "-c", script]
+    assert subprocess.run(command, env=ENV, capture_output=True, timeout=60).stdout == b"spared\n"
+    assert m.daemon.wait(30) == 0
+    assert m.restart().status("a") == "ready"

@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 from contextlib import ExitStack
 
@@ -159,3 +160,26 @@ def test_a_disconnect_cancels_the_request_and_keeps_finished_chunks(serve, model
     m.restart()
     (conversation,) = (m / "auto").iterdir()
     assert m.status(conversation) == f"partial {computed // 256 * 256}/30000"
+
+
+def test_a_closed_connection_gives_its_descriptor_back(serve):
+    def descriptors():
+        return len(os.listdir(f"/proc/{m.daemon.pid}/fd"))
+
+    m = serve()
+    before = descriptors()
+    m.sh(f"for n in {{1..30}}; do curl -sf {m.url}/health; done")
+    wait_until(lambda: descriptors() <= before + 2, 5)
+
+
+def test_a_million_errors_cost_no_more_than_one(serve):
+    m = serve()
+    before, many = m.memory(), range(1_000_000)
+    for path, body in [
+        ("completions", {"prompt": [-1 for _ in many]}),
+        ("completions", {"prompt": "a", "logit_bias": dict.fromkeys(many, 999)}),
+        ("completions", {"prompt": "a", "stop": [0 for _ in many]}),
+        ("chat/completions", {"messages": [0 for _ in many]}),
+    ]:
+        assert httpx.post(f"{m.url}/v1/{path}", json=body).status_code == 400
+    assert m.memory() - before < 300 * 2**20

@@ -1,8 +1,12 @@
 """One suite for a shared directory and for a real S3 server."""
 
+import http.server
 import json
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -196,3 +200,67 @@ def test_a_blob_in_a_directory_is_as_private_as_its_source(mount, tmp_path):
     assert modes() == [0o600, 0o600, 0o640]
     m.write("open", text(260))
     assert modes() == [0o600, 0o640, 0o644, 0o644]
+
+
+@pytest.mark.parametrize("model", DENSE_AND_HYBRID)
+def test_a_blob_is_found_among_more_openings_than_one_page_lists(mount, tmp_path, model):
+    (shared := tmp_path / "shared").mkdir()
+    first, second = (mount(model, "--remote", f"file://{shared}") for _ in range(2))
+    for number in range(4):
+        first.write(str(number), text(100 + 200 * number, number))
+    drain(first)
+    (fingerprint,) = shared.iterdir()
+    for number in range(17_000):
+        (fingerprint / fingerprint.name / f"256.{number:040x}.kv").touch()
+    for number in range(4):
+        second.write(str(number), text(100 + 200 * number, number))
+    assert second.stat("computed_tokens") <= 4 * 4
+
+
+@contextmanager
+def mock_s3(handler):
+    """Yields the environment that points a daemon at it."""
+    quiet = type("Quiet", (handler,), {"log_message": lambda *arguments: None})
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
+        threading.Thread(target=server.serve_forever).start()
+        env = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_ALLOW_HTTP": "true"}
+        yield env | {"AWS_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        server.shutdown()
+
+
+def test_a_writer_that_may_not_list_still_uploads(mount):
+    uploaded = []
+
+    class WriteOnly(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(403)
+
+        do_HEAD = do_GET
+
+        def do_PUT(self):
+            uploaded.append(len(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.send_header("ETag", "1")
+            self.end_headers()
+
+    with mock_s3(WriteOnly) as env:
+        m = mount("tiny-dense", "--remote", "s3://kvfs", env=env)
+        m.expected_log = "the remote failed while fetching"
+        m.write("a", DOCUMENT)
+        drain(m)
+    assert sum(uploaded) == m.stat("used_bytes")
+
+
+def test_a_stalled_remote_takes_none_of_the_threads_that_files_need(mount):
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as silent:
+        env = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_ALLOW_HTTP": "true"}
+        env["AWS_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        m = mount("tiny-dense", "--remote", "s3://kvfs", "--remote-read-only", env=env, http=True)
+        m.expected_log = "the remote failed"
+        requests = [{"prompt": text(40, number), "max_tokens": 1} for number in range(45)]
+        with httpx.Client(timeout=25) as client, ThreadPoolExecutor(45) as pool:
+            replies = pool.map(
+                lambda body: client.post(f"{m.url}/v1/completions", json=body), requests
+            )
+            assert {reply.status_code for reply in replies} == {200}
+        m.sh("mkdir unrelated", timeout=20)  # it would wait for the library's timeout
