@@ -13,7 +13,7 @@ from harness import Mount
 DAEMON = """
 import json, os
 from kvfs.cli import main
-from kvfs.prefixes.folders import Folders
+from kvfs.namespace.folders import Folders
 
 def hear(self, folder, act, name, process, hear=Folders.hear):
     if folder.directory.path == "new":

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvfs.daemon.mounts import FILESYSTEM, filesystem_at
 from kvfs.errors import BadInput
-from kvfs.prefixes.names import CONTROL
+from kvfs.names import CONTROL
 
 
 def require_mount(directory: Path) -> None:

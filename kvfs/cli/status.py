@@ -15,7 +15,7 @@ from rich.text import Text
 
 from kvfs.cli.client import printable, report, require_mount
 from kvfs.cli.sharing import Branch, sharing_tree
-from kvfs.prefixes.names import OVERVIEW
+from kvfs.names import OVERVIEW
 from kvfs.sizes import format_size
 
 _MOST_BARS = 6

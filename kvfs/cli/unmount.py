@@ -11,7 +11,7 @@ import click
 from kvfs.cli.client import printable, report, require_mount
 from kvfs.daemon import mounts
 from kvfs.errors import Failed
-from kvfs.prefixes.names import OVERVIEW, STATS
+from kvfs.names import OVERVIEW, STATS
 from kvfs.processes import has_ended, pid_namespace
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvfs.daemon.cache_dir import DATABASE, CacheDirectory
 from kvfs.errors import CannotStart
-from kvfs.prefixes.record import held_keys
+from kvfs.prefixes.record import unpack_records
 from kvfs.store.audit import Audit, audit
 from kvfs.store.disk import Disk
 
@@ -15,5 +15,6 @@ def check(root: Path) -> Audit:
     if not (root / DATABASE).exists():
         raise CannotStart(f"{root} holds no kvfs cache: give its --cache-dir")
     with closing(CacheDirectory(root, "checking it")) as cache:
-        held = {key for note in cache.database.notes().values() for key in held_keys(note)}
+        records = (unpack_records(note).values() for note in cache.database.notes().values())
+        held = {key for views in records for _, stake in views for key in stake.keys}
         return audit(Disk(root), held)

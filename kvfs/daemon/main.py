@@ -14,19 +14,21 @@ from kvfs.chat.template import Template
 from kvfs.daemon.cache_dir import CacheDirectory
 from kvfs.daemon.config import Config
 from kvfs.daemon.mounts import prepare_mount_point
+from kvfs.daemon.wiring import Wiring
 from kvfs.engine.engine import Engine
 from kvfs.engine.weights import model_files
 from kvfs.errors import CannotStart, KvfsError
 from kvfs.files.tree import Tree
+from kvfs.fs.operations import Operations
 from kvfs.fs.session import Session
 from kvfs.inputs import read_text
-from kvfs.prefixes.library import Library
-from kvfs.prefixes.prompts import Prompts
-from kvfs.prefixes.services import Services
+from kvfs.models.model import Model
 from kvfs.runner.runner import open_runner
 from kvfs.store.disk import Disk
+from kvfs.store.keys import Fingerprint
 from kvfs.store.remote import Remote
 from kvfs.store.store import Store
+from kvfs.tasks import Tasks
 
 if TYPE_CHECKING:  # the HTTP and remote libraries are loaded only when they are used
     from kvfs.http.server import Server
@@ -53,7 +55,7 @@ def run(config: Config, ready: Callable[[], None]) -> None:
         quota = cache.default_quota if config.quota is None else config.quota
         # Until all is loaded and frozen: the collector would walk every record again and again.
         gc.disable()
-        store = Store(disk, engine.fingerprint, quota)
+        store = Store(disk, quota)
         daemon = _Daemon(config, cache, engine, template, store, server)
         try:
             trio.run(daemon.run, ready)
@@ -79,31 +81,30 @@ class _Daemon:
         self._template = template
         self._store = store
         self._server = server
-        self._remote = _remote(config, store)
+        self._remote = _remote(config, store, engine.fingerprint)
         self._stop = trio.Event()
 
     async def run(self, ready: Callable[[], None]) -> None:
         store, remote = self._store, self._remote
         async with open_runner(self._engine, store, remote) as runner, trio.open_nursery() as tasks:
-            tree, prompts = Tree(self._cache.database), Prompts(runner, self._template)
-            services = Services(
-                tree, store, runner, prompts, remote, self._config.remote_auto, tasks
-            )
-            library = Library(services)
+            shares_auto, tree = self._config.remote_auto, Tree(self._cache.database)
+            model = Model(self._engine, runner, self._template, remote, shares_auto=shares_auto)
+            wiring = Wiring(tree, store, model, Tasks(tasks))
+            operations = Operations(wiring.root, lambda: (store.quota, store.used_bytes))
+            tree.follow(operations.invalidation.follow)
             gc.freeze()
             gc.enable()
-            tasks.start_soon(library.keep_house)
             await tasks.start(self._stop_on_signal)
             if remote:
                 tasks.start_soon(remote.upload_forever)
-            await self._serve(library, ready)
+            await self._serve(wiring, Session(operations), ready)
             if remote:
                 with trio.move_on_after(_LAST_UPLOADS_SECONDS):
                     await remote.drain()
             tasks.cancel_scope.cancel()
 
-    async def _serve(self, library: Library, ready: Callable[[], None]) -> None:
-        config, session = self._config, Session(library)
+    async def _serve(self, wiring: Wiring, session: Session, ready: Callable[[], None]) -> None:
+        config = self._config
 
         async def serve_files() -> None:
             await session.serve()
@@ -117,15 +118,16 @@ class _Daemon:
                 files.start_soon(serve_files)
                 async with trio.open_nursery() as http:
                     if self._server:
-                        http.start_soon(self._server.serve, library, self._stop.wait)
+                        served = wiring.conversations, wiring.reports
+                        http.start_soon(self._server.serve, *served, self._stop.wait)
                     ready()
                     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
                     await self._stop.wait()
                     self._cache.announce_stopping()
-                    await library.stop_work()  # while the mount can still tell those who wait
+                    await wiring.stop_work()  # while the mount can still tell those who wait
                 files.cancel_scope.cancel()
         session.release_files()
-        await library.close()
+        await wiring.close()
 
     async def _stop_on_signal(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
@@ -142,12 +144,12 @@ def _server(config: Config) -> "Server | None":
     return Server(config.host, config.port, config.api_key, allow_other=config.allow_other)
 
 
-def _remote(config: Config, store: Store) -> Remote | None:
+def _remote(config: Config, store: Store, fingerprint: Fingerprint) -> Remote | None:
     if config.remote is None:
         return None
     from kvfs.store.bucket import Bucket
 
-    bucket = Bucket(config.remote, store.fingerprint)
+    bucket = Bucket(config.remote, fingerprint)
     return Remote(bucket, store, read_only=config.remote_read_only)
 
 

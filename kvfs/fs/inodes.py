@@ -5,7 +5,7 @@ from collections import Counter
 
 import pyfuse3
 
-from kvfs.prefixes.entries.base import Attributes, Directory, Entry, refusal
+from kvfs.namespace.entries.base import Attributes, Directory, Entry, refusal
 
 _CACHE_SECONDS = 3600
 _BLOCK = 512

@@ -14,10 +14,9 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, InodeT, RequestConte
 from kvfs.fs.errnos import errno_for
 from kvfs.fs.inodes import Inodes, for_kernel
 from kvfs.fs.interrupts import Interrupts
-from kvfs.prefixes.entries.base import Change, Directory, Entry, Handle, refusal
-from kvfs.prefixes.entries.directory import root
-from kvfs.prefixes.library import Library
-from kvfs.prefixes.names import MAX_NAME_BYTES
+from kvfs.fs.invalidation import Invalidation
+from kvfs.names import MAX_NAME_BYTES
+from kvfs.namespace.entries.base import Directory, Entry, Handle, Setting, refusal
 from kvfs.processes import Caller, is_being_stopped
 
 Arguments = ParamSpec("Arguments")
@@ -61,10 +60,12 @@ def _caller(ctx: RequestContext) -> Caller:
 class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, library: Library) -> None:
-        self.inodes = Inodes(root(library))
+    def __init__(self, root: Directory, space: Callable[[], tuple[int, int]]) -> None:
+        """`space` gives the bytes that there are, and those in use."""
+        self.inodes = Inodes(root)
+        self.invalidation = Invalidation(self.inodes)
         self.interrupts = Interrupts()
-        self._library = library
+        self._space = space
         self._numbers = itertools.count(1)
         self._open: dict[int, _Open] = {}
         self._listings: dict[int, _Listing] = {}
@@ -93,7 +94,8 @@ class Operations(pyfuse3.Operations):
     ) -> tuple[FileInfo, EntryAttributes]:
         directory = self.inodes.directory(parent_inode)
         caller = _caller(ctx)
-        entry, handle = await directory.create(os.fsdecode(name), mode, flags, caller)
+        with self.invalidation.known((parent_inode, name)):
+            entry, handle = await directory.create(os.fsdecode(name), mode, flags, caller)
         return self._opened(handle, caller), await self._introduce(entry)
 
     @_handler
@@ -101,14 +103,17 @@ class Operations(pyfuse3.Operations):
         self, parent_inode: InodeT, name: bytes, mode: int, ctx: RequestContext
     ) -> EntryAttributes:
         directory = self.inodes.directory(parent_inode)
-        return await self._introduce(await directory.mkdir(os.fsdecode(name), mode, _caller(ctx)))
+        with self.invalidation.known((parent_inode, name)):
+            entry = await directory.mkdir(os.fsdecode(name), mode, _caller(ctx))
+        return await self._introduce(entry)
 
     @_handler
     async def symlink(
         self, parent_inode: InodeT, name: bytes, target: bytes, ctx: RequestContext
     ) -> EntryAttributes:
         directory = self.inodes.directory(parent_inode)
-        entry = await directory.symlink(os.fsdecode(name), target, _caller(ctx))
+        with self.invalidation.known((parent_inode, name)):
+            entry = await directory.symlink(os.fsdecode(name), target, _caller(ctx))
         return await self._introduce(entry)
 
     @_handler
@@ -116,7 +121,8 @@ class Operations(pyfuse3.Operations):
         self, inode: InodeT, new_parent_inode: InodeT, new_name: bytes, ctx: RequestContext
     ) -> EntryAttributes:
         directory = self.inodes.directory(new_parent_inode)
-        entry = await directory.link(self.inodes[inode], os.fsdecode(new_name), _caller(ctx))
+        with self.invalidation.known((new_parent_inode, new_name)):
+            entry = await directory.link(self.inodes[inode], os.fsdecode(new_name), _caller(ctx))
         return await self._introduce(entry)
 
     @_handler
@@ -132,11 +138,17 @@ class Operations(pyfuse3.Operations):
         if flags & ~pyfuse3.RENAME_NOREPLACE:  # which the kernel has checked
             raise refusal(errno.EINVAL)
         origin, target = map(self.inodes.directory, (parent_inode_old, parent_inode_new))
-        await origin.rename(os.fsdecode(name_old), target, os.fsdecode(name_new), _caller(ctx))
+        known, caller = [(parent_inode_old, name_old)], _caller(ctx)
+        # A file's new name may not be one for the kernel to remember.
+        if isinstance(origin.lookup(os.fsdecode(name_old), caller), Directory):
+            known.append((parent_inode_new, name_new))
+        with self.invalidation.known(*known):
+            await origin.rename(os.fsdecode(name_old), target, os.fsdecode(name_new), caller)
 
     @_handler
     async def unlink(self, parent_inode: InodeT, name: bytes, ctx: RequestContext) -> None:
-        await self.inodes.directory(parent_inode).remove(os.fsdecode(name), _caller(ctx))
+        with self.invalidation.known((parent_inode, name)):
+            await self.inodes.directory(parent_inode).remove(os.fsdecode(name), _caller(ctx))
 
     rmdir = unlink  # the kernel has checked that the call suits the entry
 
@@ -169,7 +181,7 @@ class Operations(pyfuse3.Operations):
                 await handle.sync()
             finally:
                 handle.release()
-        change = Change(
+        change = Setting(
             attr.st_mode if fields.update_mode else None,
             attr.st_uid if fields.update_uid else None,
             attr.st_gid if fields.update_gid else None,
@@ -186,10 +198,10 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
-        space, data = self._library.space, pyfuse3.StatvfsData()
+        (total, used), data = self._space(), pyfuse3.StatvfsData()
         data.f_bsize = data.f_frsize = _BLOCK
-        data.f_blocks = space.total // _BLOCK
-        data.f_bfree = data.f_bavail = max(space.free, 0) // _BLOCK
+        data.f_blocks = total // _BLOCK
+        data.f_bfree = data.f_bavail = max(total - used, 0) // _BLOCK
         data.f_namemax = MAX_NAME_BYTES
         return data
 

@@ -11,16 +11,13 @@ import trio
 
 from kvfs.errors import CannotStart
 from kvfs.fs.operations import Operations
-from kvfs.prefixes.entries.base import Numbering
-from kvfs.prefixes.library import Library
 
 _MAX_TASKS = 100_000  # every waiting caller occupies one
 
 
 class Session:
-    def __init__(self, library: Library) -> None:
-        self._library = library
-        self._operations = Operations(library)
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
 
     @contextmanager
     def mounted(
@@ -49,33 +46,12 @@ class Session:
         """Returns when the filesystem has been unmounted from outside."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._operations.interrupts.watch_forever)
-            nursery.start_soon(self._invalidate_forever)
+            nursery.start_soon(self._operations.invalidation.run_forever)
             await pyfuse3.main(max_tasks=_MAX_TASKS)
             nursery.cancel_scope.cancel()
 
     def release_files(self) -> None:
         self._operations.release_all()
-
-    async def _invalidate_forever(self) -> None:
-        """Outside any handler and in a thread: the kernel may hold a lock until one returns."""
-        changed = self._library.services.changed
-        async for first in changed:
-            changes = {first}
-            with suppress(trio.WouldBlock):
-                while True:
-                    changes.add(changed.receive_nowait())
-            # Only what the kernel knew at the time: invalidating an inode while it is being
-            # introduced can make the kernel drop its attributes.
-            entries = [(Numbering.STORED.inode(directory.id), name) for directory, name in changes]
-            if known := [entry for entry in entries if entry[0] in self._operations.inodes]:
-                await trio.to_thread.run_sync(_invalidate, known, abandon_on_cancel=True)
-
-
-def _invalidate(entries: list[tuple[int, str]]) -> None:
-    for inode, name in entries:
-        with suppress(OSError):  # the kernel has forgotten it already
-            pyfuse3.invalidate_inode(inode, attr_only=True)
-            pyfuse3.invalidate_entry(inode, os.fsencode(name))
 
 
 @contextmanager

@@ -10,14 +10,15 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from kvfs.conversations.auto import Conversations
 from kvfs.errors import KvfsError, TooLarge
 from kvfs.http.failures import error_response
 from kvfs.http.requests import ChatRequest, CompletionRequest, Request
 from kvfs.http.responses import AnswerResponse
 from kvfs.http.shapes import ChatCompletion, Completion
 from kvfs.inputs import check, read_json, read_text
-from kvfs.prefixes.library import Library
-from kvfs.prefixes.names import MAX_FILE_BYTES
+from kvfs.names import MAX_FILE_BYTES
+from kvfs.namespace.reports import Reports
 from kvfs.sizes import MIB, format_size
 
 Body = TypeVar("Body", bound=Request)
@@ -33,18 +34,18 @@ _GAUGES = {
 }
 
 
-def make_app(library: Library) -> Starlette:
-    model = library.reports.model()
+def make_app(conversations: Conversations, reports: Reports) -> Starlette:
+    model = reports.model()
 
     async def chat(http: HttpRequest) -> Response:
         request = await _read(http, ChatRequest)
         conversation, use = request.conversation(), request.tool_use()
-        answer = await library.conversations.chat(conversation, request.options(), use)
+        answer = await conversations.chat(conversation, request.options(), use)
         return AnswerResponse(ChatCompletion(answer, request.model or model["name"]), request)
 
     async def complete(http: HttpRequest) -> Response:
         request = await _read(http, CompletionRequest)
-        answer = await library.conversations.complete(request.prompt, request.options())
+        answer = await conversations.complete(request.prompt, request.options())
         return AnswerResponse(Completion(answer, request.model or model["name"]), request)
 
     async def models(http: HttpRequest) -> Response:
@@ -56,7 +57,7 @@ def make_app(library: Library) -> Starlette:
         return JSONResponse({"status": "ok"})
 
     async def metrics(http: HttpRequest) -> Response:
-        return PlainTextResponse(_prometheus(library.reports.stats()))
+        return PlainTextResponse(_prometheus(reports.stats()))
 
     async def refuse(http: HttpRequest, error: Exception) -> Response:
         return error_response(error)

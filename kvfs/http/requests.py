@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from kvfs.chat.messages import Conversation
 from kvfs.errors import BadInput
 from kvfs.inputs import Many, check, without_nulls
+from kvfs.models.prompts import ToolUse
 from kvfs.options import Options
-from kvfs.prefixes.prompts import ToolUse
 
 _UNTIL_THE_CONTEXT_IS_FULL = 2**31 - 1
 # Fields that would change the answer, with the values at which they do not.

@@ -35,7 +35,7 @@ class AnswerResponse(Response):
                     await (await self._whole())(scope, receive, send)
                 nursery.cancel_scope.cancel()
         finally:
-            self._answer.cancel()
+            self._answer.dismiss()
 
     async def _whole(self) -> Response:
         try:

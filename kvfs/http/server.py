@@ -10,10 +10,11 @@ import hypercorn.trio.run
 from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 
+from kvfs.conversations.auto import Conversations
 from kvfs.errors import CannotStart, describe
 from kvfs.http.app import make_app
 from kvfs.http.guard import Guard, is_loopback
-from kvfs.prefixes.library import Library
+from kvfs.namespace.reports import Reports
 
 
 class _Connection(TCPServer):
@@ -41,7 +42,9 @@ class Server:
             ) from None
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    async def serve(self, library: Library, stop: Callable[[], Awaitable[None]]) -> None:
+    async def serve(
+        self, conversations: Conversations, reports: Reports, stop: Callable[[], Awaitable[None]]
+    ) -> None:
         vars(hypercorn.trio.run)["TCPServer"] = _Connection
         config = Config()
         config.bind = [f"fd://{self._socket.detach()}"]
@@ -50,6 +53,9 @@ class Server:
         config.keep_alive_timeout = 75
         config.errorlog = logging.getLogger("hypercorn")
         app: Any = Guard(
-            make_app(library), self._host, self._api_key, allow_other=self._allow_other
+            make_app(conversations, reports),
+            self._host,
+            self._api_key,
+            allow_other=self._allow_other,
         )
         await hypercorn.trio.serve(app, config, shutdown_trigger=stop, mode="asgi")

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from kvfs.chat.reply import Part, Text
-from kvfs.prefixes.answers import Answer
+from kvfs.runner.answer import Answer
 
 Json = dict[str, Any]
 
@@ -42,18 +42,18 @@ class Completion:
         return self._common | {"object": self.chunk_object, "choices": choices}
 
     def _finish_reason(self) -> str | None:
-        reason = self.answer.report.finish_reason
+        reason = self.answer.usage.finish_reason
         return "tool_calls" if self.answer.reply.calls and reason == "stop" else reason
 
     def _usage(self) -> Json:
-        report, prompt = self.answer.report, self.answer.prompt_tokens
-        usage = {
+        usage, prompt = self.answer.usage, self.answer.prompt_tokens
+        counts = {
             "prompt_tokens": prompt,
-            "completion_tokens": report.generated_tokens,
-            "total_tokens": prompt + report.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": min(report.reused_tokens, prompt)},
+            "completion_tokens": usage.generated_tokens,
+            "total_tokens": prompt + usage.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": min(usage.reused_tokens, prompt)},
         }
-        return {"usage": usage}
+        return {"usage": counts}
 
 
 class ChatCompletion(Completion):

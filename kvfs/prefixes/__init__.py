@@ -1,1 +1,1 @@
-"""What a write, link or delete means: sources, asks, pins, imports and /auto."""
+"""A source, its records and its prefill."""

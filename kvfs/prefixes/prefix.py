@@ -1,80 +1,57 @@
-"""A directory with a source: its tokens, its claim on stored state, and its prefills."""
+"""A directory with a source: its tokens, and its claim on stored state."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import trio
+from cachetools import LRUCache
 
-from kvfs.bell import Bell
 from kvfs.errors import BadInput, KvfsError, Stopped, TooLong, describe
 from kvfs.files.database import digest
-from kvfs.files.tree import Node
-from kvfs.prefixes.names import AUTO, PIN, PROMPT
-from kvfs.prefixes.prompts import Reading
+from kvfs.files.node import Node
+from kvfs.files.tree import Tree
+from kvfs.models.model import Model
+from kvfs.models.prompts import Clock, Reading
+from kvfs.names import AUTO, PIN, PROMPT
 from kvfs.prefixes.record import Extent, Record, pack_records, unpack_records
-from kvfs.prefixes.services import Services
 from kvfs.runner.claim import Claim
-from kvfs.runner.job import Job, Report
-from kvfs.store.holds import Grip
+from kvfs.runner.job import Request, Usage
 from kvfs.store.index import Blob
-from kvfs.store.keys import Kind
-from kvfs.store.store import Loss
+from kvfs.store.keys import Kind, Label
+from kvfs.store.store import Loss, Store
 from kvfs.tokens import Tokens, unpack_tokens
 
-# The time for a reply to leave. Tidying up after it would take the interpreter and the cores.
-_REPLY_SECONDS = 0.003
+
+class View(NamedTuple):
+    """A source as one model reads it."""
+
+    record: Record
+    claim: Claim
 
 
-@dataclass(eq=False)
-class Prefill:
-    strict: bool = True
-    # Nobody has to wait for it, so it goes on when those who do are interrupted.
-    unattended: bool = False
-    # It only tidies up after an HTTP request, whose last checkpoint is then in `marks`.
-    patient: bool = False
-    marks: Sequence[int] = ()
-    # Whether it is a request of its own in the hit rate, or a part of another.
-    counted: bool = True
-
-    started: float = field(default_factory=time.monotonic)
-    job: Job | None = None
-    waiters: int = 0
-    stopped: bool = False
-    error: Exception | None = None
-    done: trio.Event = field(default_factory=trio.Event)
-
-    def stop(self) -> None:
-        self.stopped = True
-        if self.job:
-            self.job.cancel()
+_readings: LRUCache["Prefix", Reading] = LRUCache(32)
 
 
 class Prefix:
-    def __init__(
-        self,
-        services: Services,
-        directory: Node,
-        source: Node,
-        note: bytes,
-        rest: Callable[[], object],
-    ) -> None:
-        """`rest` is called after each prefill."""
-        self._rest = rest
-        self.directory = directory
-        self.source = source
-        self.prefill: Prefill | None = None
-        self.settled = Bell()
+    def __init__(self, source: Node, note: bytes, tree: Tree, store: Store, model: Model) -> None:
+        assert source.parent is not None
+        self.directory, self.source, self.model = source.parent, source, model
         self.gone = False
-        self._services = services
-        self._records = unpack_records(note, services.store, self)
+        self.record: Record
+        self.claim: Claim
+        self._tree, self._store = tree, store
+        self._views = {
+            name: View(record, Claim(store, stake, self))
+            for name, (record, stake) in unpack_records(note).items()
+        }
         # The last text's state, which the next text is likely to need.
-        self._outgoing = services.store.hold()
+        self._outgoing = store.hold()
+        self._clock: Clock | None = None  # which lasts only while it is referred to
         self._reading = trio.Lock()
         self._take_view()
         self._mark_losses()
-        if sum(record.drop_quoted_ask() for record in self._records.values()):
+        if sum(record.drop_quoted_ask() for record in self.records):
             self.save()
 
     # What it is now
@@ -89,8 +66,7 @@ class Prefix:
 
     @property
     def ready(self) -> bool:
-        record, index = self.record, self._services.store.index
-        held = record.claim.hold.keys
+        record, held, index = self.record, self.claim.keys, self._store.index
         usable = self.measured and record.error is None
         return usable and all(key in held and key in index for key in record.required)
 
@@ -103,89 +79,99 @@ class Prefix:
         return self.directory.path.startswith(f"{AUTO}/")
 
     @property
+    def is_being_edited(self) -> bool:
+        return bool(self._tree.open[self.source].writable)
+
+    @property
     def records(self) -> list[Record]:
         """This model's and those of the others that have read the source."""
-        return list(self._records.values())
+        return [view.record for view in self._views.values()]
 
-    def blobs(self, record: Record | None = None) -> list[Blob]:
-        index, keys = self._services.store.index, (record or self.record).claim.hold.keys
-        blobs = filter(None, map(index.get, keys))
+    @property
+    def has_own_chunk(self) -> bool:
+        """For any model."""
+        blobs = (
+            self._store.index.get(key) for view in self._views.values() for key in view.claim.keys
+        )
+        return any(blob and blob.label.kind is Kind.CHUNK and self.owns(blob) for blob in blobs)
+
+    def blobs(self) -> list[Blob]:
+        blobs = filter(None, map(self._store.index.get, self.claim.keys))
         return sorted(blobs, key=lambda blob: (blob.label.kind is not Kind.CHUNK, blob.label.end))
 
     def blob(self, name: str) -> Blob | None:
         """The blob that chunks/ lists under a name."""
-        index, record = self._services.store.index, self.record
-        number, held = name.partition(".")[0], record.claim.hold.keys
+        number, held, required = name.partition(".")[0], self.claim.keys, self.record.required
         if name.endswith(Kind.CHUNK) and number.isdecimal():
-            keys = held & set(record.required[int(number) : int(number) + 1])
+            keys = held & set(required[int(number) : int(number) + 1])
         else:
-            keys = held - set(record.required[:-1])
-        return next((b for b in filter(None, map(index.get, keys)) if b.label.name == name), None)
+            keys = held - set(required[:-1])
+        blobs = filter(None, map(self._store.index.get, keys))
+        return next((blob for blob in blobs if blob.label.name == name), None)
 
     def owns(self, blob: Blob) -> bool:
         """Whether no other prefix holds a blob."""
-        holders = self._services.store.ledger.holders[blob.key]
-        return all(hold.owner in (self, None) for hold in holders)
+        return all(hold.owner in (self, None) for hold in self._store.ledger.holders[blob.key])
 
     # Changes
 
     def rewritten(self, source: Node) -> None:
         """The source has other text now, or is another file."""
-        self._outgoing.add(self.record.claim.hold.keys)
-        self._outgoing.touch()
-        self._services.readings.pop(self, None)
+        self.keep_old_text()
+        _readings.pop(self, None)
         self.source = source
         self._take_view()
-        if self.prefill and not self.measured:
-            self.prefill.stop()
+
+    def keep_old_text(self) -> None:
+        self._outgoing.add(self.claim.keys)
+        self._outgoing.touch()
 
     def forget_old_text(self) -> None:
         """Call when the source is at rest. Other models keep their state only after an append."""
         self._outgoing.release()
-        for view, record in list(self._records.items()):
-            if record is not self.record and not self._begins_with(record.source):
-                self._records.pop(view).claim.release()
+        for name, view in list(self._views.items()):
+            if view.record is not self.record and not self._begins_with(view.record.source):
+                self._views.pop(name).claim.release()
                 self.save()
 
     def repin(self) -> None:
-        pinned = PIN in self.directory.children
-        for record in self._records.values():
-            record.claim.hold.regrip(
-                Grip.PINNED if pinned and record is self.record else Grip.LOOSE
-            )
+        for view in self._views.values():
+            view.claim.pin(PIN in self.directory.children and view.claim is self.claim)
+
+    def adopt(self, labels: Iterable[Label]) -> None:
+        """Hold copied blobs of its own text, if they are of use."""
+        required = set(self.record.required)
+        self.claim.add(b.key for b in labels if b.kind is Kind.CHECKPOINT or b.key in required)
+        self.claim.touch()
 
     def prune(self, blob: Blob) -> None:
-        self.record.claim.hold.drop([blob.key])
-        if blob.key not in self._services.store.index:
-            self._services.store.losses[blob.key] = Loss.REMOVAL
-        self.save()
+        self.claim.drop([blob.key])
+        if blob.key not in self._store.index:
+            self._store.losses[blob.key] = Loss.REMOVAL
 
-    def note(self, report: Report) -> None:
-        """Record the latest prefill or ask."""
-        self.record.last = asdict(report)
+    def record_use(self, usage: Usage) -> None:
+        """Of the latest prefill, ask or request."""
+        self.record.last = usage.as_json()
         self.save()
 
     def share(self) -> None:
-        services = self._services
-        if services.remote and (services.share_auto or not self.in_auto):
-            services.remote.share([blob.key for blob in self.blobs()], self.source.readers)
+        keys = [blob.key for blob in self.blobs()] if self.model.has_remote else []
+        self.model.share(keys, self.source.readers, in_auto=self.in_auto)
 
     def save(self) -> None:
-        self._services.tree.annotate(self.directory, lambda: pack_records(self._records))
+        if not self.gone:  # or it would blank the note of its successor
+            self._tree.annotate(self.directory, self._packed)
 
     def discard(self) -> None:
-        self.gone = True
-        if self.prefill:
-            self.prefill.stop()
-        self._services.readings.pop(self, None)
+        _readings.pop(self, None)
         self._outgoing.release()
-        for record in self._records.values():
-            record.claim.release()
-        self._records.clear()
+        for view in self._views.values():
+            view.claim.release()
+        self._views.clear()
         self.save()
-        self.settled.ring()
+        self.gone = True
 
-    # Reading and prefilling
+    # Reading
 
     async def measure(self) -> None:
         """Bring the record up to date with the source. A bad source leaves its error there."""
@@ -199,149 +185,75 @@ class Prefix:
                     return Stopped("the source was removed")
                 record, extent = self.record, self.extent
                 reading = await self._tokenized()
-                if record is self.record and extent == self.extent:
+                if record is self.record and extent == self.extent and self.has_source:
                     break
         if isinstance(reading, Reading):
-            self._services.readings[self] = reading
-        if not self.measured and not self.gone:
+            _readings[self] = reading
+        if not self.measured:
             self._take_in(reading)
         return reading
 
-    def claim(self, reading: Reading) -> Job:
-        """Hold all of a reading's state, stored or not. Returns the job that completes it."""
-        job = Job(reading.chain, self.record.claim, margin=reading.margin, marks=reading.marks)
-        self._services.runner.claim(job)
-        return job
-
-    def start(self, prefill: Prefill) -> Prefill:
-        """Start a prefill, unless one of the same text is running."""
-        if self.prefill and not self.prefill.stopped:
-            self.prefill.unattended |= prefill.unattended
-            return self.prefill
-        earlier, self.prefill = self.prefill, prefill
-        self._services.spawn(self._run, prefill, earlier)
-        return prefill
-
-    async def fill(self, *, strict: bool = True, counted: bool = True) -> Report:
-        """Prefill and wait. If cancelled, this stops work that nobody else wants."""
-        while self.has_source and not self._services.stopping:
-            prefill = self.start(Prefill(strict, counted=counted))
-            prefill.waiters += 1
-            try:
-                await prefill.done.wait()
-            finally:
-                prefill.waiters -= 1
-                if not (prefill.done.is_set() or prefill.waiters or prefill.unattended):
-                    prefill.stop()
-            if not prefill.stopped:
-                if prefill.error:
-                    raise prefill.error
-                assert prefill.job is not None
-                return prefill.job.report
-        raise Stopped("the source was removed, or kvfs is stopping")
-
-    async def _run(self, prefill: Prefill, earlier: Prefill | None) -> None:
-        try:
-            if prefill.patient:
-                await trio.sleep(_REPLY_SECONDS)
-            if earlier:
-                await earlier.done.wait()
-            if not self.measured:  # it may have been appended to under another model
-                self._outgoing.add(self.record.claim.hold.keys)
-            reading = await self.read()
-            if isinstance(reading, KvfsError):
-                raise reading
-            if not prefill.stopped:
-                await self._compute(prefill, reading)
-        except Exception as error:
-            prefill.error = error
-            if not prefill.stopped:
-                self.record.error = describe(error)
-            if not isinstance(error, KvfsError | OSError):
-                raise
-        finally:
-            if not self.gone:
-                self.save()
-                self.share()
-            if not prefill.patient:
-                await self._services.try_commit()
-            if self.prefill is prefill:
-                self.prefill = None
-            self._rest()
-            prefill.done.set()
-            self.settled.ring()
-
-    async def _compute(self, prefill: Prefill, reading: Reading) -> None:
-        runner, record = self._services.runner, self.record
-        prefill.job = job = self.claim(reading)
-        job.strict, job.patient = prefill.strict, prefill.patient
-        job.marks = [*job.marks, *prefill.marks]
-        record.error = None
-        try:
-            await runner.run(job)
-        finally:
-            runner.counts.reused_tokens += prefill.counted * job.report.reused_tokens
-            if not prefill.patient and record.source == self.extent:
-                self.note(job.report)
-        record.was_ready = self.ready
+    def request(self, reading: Reading) -> Request:
+        """Hold all of a reading's state, stored or not. Returns the request that completes it."""
+        request = Request(reading.chain, self.claim, margin=reading.margin, marks=reading.marks)
+        self.model.runner.stake_out(request)
+        return request
 
     async def _tokenized(self) -> Reading | KvfsError:
-        services = self._services
-        if known := services.readings.get(self):
+        if known := _readings.get(self):
             return known
         try:
             if self.record.ids is not None:
-                return services.prompts.exactly(unpack_tokens(self.record.ids))
-            name, data = self._name, services.tree.read(self.source)
-            return await trio.to_thread.run_sync(services.prompts.source, name, data)
+                return self.model.prompts.exactly(unpack_tokens(self.record.ids))
+            name, data = self._name, await self._tree.fetch(self.source)
+            return await trio.to_thread.run_sync(self.model.prompts.source, name, data)
         except (BadInput, TooLong) as error:
             return error
 
     def _take_in(self, reading: Reading | KvfsError) -> None:
-        record, runner = self.record, self._services.runner
+        record = self.record
         record.source, record.was_ready = self.extent, False
         if isinstance(reading, KvfsError):
             record.error, record.required = describe(reading), []
             record.tokens = record.tokens_file_size = 0
-            record.claim.hold.release()
+            self.claim.drop(self.claim.keys)
         else:
-            job = self.claim(reading)
-            record.error, record.required = None, list(runner.required(job))
-            record.tokens, record.clock = len(job.chain), reading.clock
-            record.tokens_file_size = _listing_size(job.chain.tokens)
+            required = self.model.runner.required(self.request(reading))
+            record.error, record.required, self._clock = None, list(required), reading.clock
+            record.clock = (self._clock.opening, self._clock.time) if self._clock else None
+            record.tokens = len(reading.chain)
+            record.tokens_file_size = _listing_size(reading.chain.tokens)
         self.save()
 
     def _take_view(self) -> None:
-        """A view is a model and, for a chat source, a template: all that decides the keys."""
-        store, template = self._services.store, self._services.prompts.template
         self._name = self.source.name
-        view = store.fingerprint.key.hex()
-        if self._name != PROMPT:
-            view += f" {self._name} {template.digest if template else ''}"
-        if view not in self._records:
-            self._records[view] = Record(Claim(store.hold(owner=self)))
-        self.record = record = self._records[view]
+        name = self.model.view(None if self._name == PROMPT else self._name)
+        if name not in self._views:
+            self._views[name] = View(Record(), Claim(self._store, owner=self))
+        self.record, self.claim = record, claim = self._views[name]
         if not self.measured:
             record.error = record.last = record.ids = record.thread = None
-        self.record.claim.changed = self.save
-        if self.record.clock:
-            self._services.prompts.clocks.setdefault(*self.record.clock)
+        claim.changed = self.save
+        self._clock = self.model.prompts.clock(*record.clock) if record.clock else None
         self.repin()
+
+    def _packed(self) -> bytes:
+        return pack_records(
+            {name: (view.record, view.claim.stake) for name, view in self._views.items()}
+        )
 
     def _mark_losses(self) -> None:
         """What a once complete prefix lacks at the start was evicted during an earlier mount."""
-        store, record = self._services.store, self.record
-        if record.was_ready:
-            for key in record.required:
-                if key not in store.index:
-                    held = key in record.claim.hold.keys
-                    store.losses.setdefault(key, Loss.EVICTION if held else Loss.REMOVAL)
+        for key in self.record.required if self.record.was_ready else ():
+            if key not in self._store.index:
+                loss = Loss.EVICTION if key in self.claim.keys else Loss.REMOVAL
+                self._store.losses.setdefault(key, loss)
 
     def _begins_with(self, extent: Extent | None) -> bool:
         if extent is None or extent == self.extent:
             return extent is not None
         try:
-            return digest(self._services.tree.read(self.source)[: extent.size]) == extent.digest
+            return digest(self._tree.read(self.source)[: extent.size]) == extent.digest
         except OSError:
             return False  # state can be recomputed, and erased text must not stay
 

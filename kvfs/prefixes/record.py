@@ -1,17 +1,15 @@
 """What is remembered of a prefix between mounts, once for each model that has read it."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import msgpack
 
 from kvfs.runner.checkpoints import MARGIN
-from kvfs.runner.claim import Claim
+from kvfs.runner.claim import Stake
 from kvfs.runner.misses import QUOTED_TOKENS
 from kvfs.store.keys import Key
-from kvfs.store.store import Store
 
 
 class Extent(NamedTuple):
@@ -30,7 +28,6 @@ class Thread(NamedTuple):
 
 @dataclass(eq=False)
 class Record:
-    claim: Claim
     source: Extent | None = None  # the text that the rest was worked out from
     tokens: int = 0
     tokens_file_size: int = 0
@@ -51,37 +48,50 @@ class Record:
         miss["text"] = ""
         return True
 
-    def pack(self) -> dict[str, Any]:
-        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "claim"}
-        hold = self.claim.hold
-        return plain | {
-            "keys": list(hold.keys),
-            "used": hold.used,
-            "opening": self.claim.opening,
-            "branches": self.claim.branches,
+
+def pack_records(records: dict[str, tuple[Record, Stake]]) -> bytes:
+    """By view. The keys here are format 1, whatever the fields are called."""
+    packed = {
+        view: {
+            "source": record.source,
+            "tokens": record.tokens,
+            "tokens_file_size": record.tokens_file_size,
+            "required": record.required,
+            "was_ready": record.was_ready,
+            "error": record.error,
+            "last": record.last,
+            "created": record.created,
+            "clock": record.clock,
+            "ids": record.ids,
+            "thread": record.thread,
+            "keys": stake.keys,
+            "used": stake.used,
+            "opening": stake.opening,
+            "branches": stake.branches,
         }
-
-    @classmethod
-    def unpack(cls, packed: dict[str, Any], store: Store, owner: object) -> Self:
-        hold = store.hold(packed.pop("keys"), used=packed.pop("used"), owner=owner)
-        record = cls(Claim(hold, packed.pop("opening"), packed.pop("branches")), **packed)
-        record.source = record.source and Extent(*record.source)
-        if record.thread:
-            asked, said = record.thread
-            record.thread = Thread(asked and Extent(*asked), Extent(*said))
-        return record
-
-
-def pack_records(records: dict[str, Record]) -> bytes:
-    packed = {view: record.pack() for view, record in records.items()}
+        for view, (record, stake) in records.items()
+    }
     return bytes(msgpack.packb(packed)) if packed else b""
 
 
-def unpack_records(note: bytes, store: Store, owner: object) -> dict[str, Record]:
+def unpack_records(note: bytes) -> dict[str, tuple[Record, Stake]]:
     packed = msgpack.unpackb(note) if note else {}
-    return {view: Record.unpack(record, store, owner) for view, record in packed.items()}
+    return {view: _unpacked(stored) for view, stored in packed.items()}
 
 
-def held_keys(note: bytes) -> Iterator[Key]:
-    for record in msgpack.unpackb(note).values():
-        yield from record["keys"]
+def _unpacked(stored: dict[str, Any]) -> tuple[Record, Stake]:
+    source, thread = stored["source"], stored["thread"]
+    record = Record(
+        source=source and Extent(*source),
+        tokens=stored["tokens"],
+        tokens_file_size=stored["tokens_file_size"],
+        required=stored["required"],
+        was_ready=stored["was_ready"],
+        error=stored["error"],
+        last=stored["last"],
+        created=stored["created"],
+        clock=stored["clock"],
+        ids=stored["ids"],
+        thread=thread and Thread(thread[0] and Extent(*thread[0]), Extent(*thread[1])),
+    )
+    return record, Stake(stored["keys"], stored["used"], stored["opening"], stored["branches"])

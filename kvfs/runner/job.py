@@ -1,8 +1,10 @@
-"""A request to the runner, and the account of how it went."""
+"""A request to the runner, the job that it becomes, and the account of how that went."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from kvfs.bell import Bell
 from kvfs.runner.checkpoints import MARGIN
@@ -26,7 +28,7 @@ class Miss:
 
 
 @dataclass
-class Report:
+class Usage:
     reused_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
@@ -36,13 +38,27 @@ class Report:
     finish_reason: str | None = None
     miss: Miss | None = None
 
-    def after(self, prefill: "Report") -> None:
+    def after(self, prefill: "Usage") -> None:
         """Count a prefill that was done for this job's sake as part of it."""
         self.reused_tokens = max(self.reused_tokens - prefill.computed_tokens, 0)
         self.computed_tokens += prefill.computed_tokens
         self.seconds += prefill.seconds
         self.decode_seconds += prefill.decode_seconds
         self.miss = prefill.miss or self.miss
+
+    def as_json(self) -> dict[str, Any]:
+        """The keys are those of `last` in meta.json, and are stored."""
+        miss = self.miss
+        return {
+            "reused_tokens": self.reused_tokens,
+            "computed_tokens": self.computed_tokens,
+            "generated_tokens": self.generated_tokens,
+            "waited_steps": self.waited_steps,
+            "seconds": self.seconds,
+            "decode_seconds": self.decode_seconds,
+            "finish_reason": self.finish_reason,
+            "miss": miss and {"token": miss.token, "text": miss.text, "cause": miss.cause},
+        }
 
 
 @dataclass
@@ -56,8 +72,8 @@ class RunnerCounts:
     restore_seconds: float = 0.0
 
 
-@dataclass(eq=False)
-class Job:
+@dataclass(frozen=True, eq=False)
+class Request:
     chain: Chain
     # Keeps the state of the tokens. Without a claim nothing is stored.
     claim: Claim | None = None
@@ -69,21 +85,34 @@ class Job:
     # What to do with the state once it is in the context.
     generation: Generation | None = None
     state_file: str | None = None
-    # Whether a long prefill should wait for a quiet moment.
+    # Whether a long prefill should wait until the engine has nothing else to do.
     patient: bool = False
-
-    report: Report = field(default_factory=Report, init=False)
-    required: dict[Key, int] = field(default_factory=dict, init=False)  # blobs and their sizes
-    position: int = field(default=0, init=False)
-    cancelled: bool = field(default=False, init=False)
-    met_damage: bool = field(default=False, init=False)
-    storage_error: Exception | None = field(default=None, init=False)
-    progressed: Bell = field(default_factory=Bell, kw_only=True)
+    # Whether it is a request of its own in the hit rate, and a prefill that was done for its sake.
+    counted: bool = True
+    after: Usage | None = None
+    quotable: bool = True  # whether a miss may quote its text
 
     @property
     def final(self) -> int:
         """The position of the final checkpoint, or 0 if the text is too short to need one."""
         return max(len(self.chain) - self.margin, 0)
+
+
+class Job:
+    """Its submitter may wait, cancel and read. The rest is the runner's."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.chain, self.claim = request, request.chain, request.claim
+        self.usage = Usage()
+        self.position = 0
+        self.progressed = Bell()
+        self.done = False
+        self.error: Exception | None = None
+        self.resources = ExitStack()  # are freed when it ends, whether or not anybody waits
+        self.required: dict[Key, int] = {}  # blobs and their sizes
+        self.cancelled = False
+        self.met_damage = False
+        self.storage_error: Exception | None = None
 
     @property
     def stores(self) -> bool:
@@ -91,7 +120,12 @@ class Job:
 
     @property
     def halted(self) -> bool:
-        return self.cancelled or (self.strict and self.storage_error is not None)
+        return self.cancelled or (self.request.strict and self.storage_error is not None)
+
+    async def wait(self) -> None:
+        await self.progressed.until(lambda: self.done)
+        if self.error:
+            raise self.error
 
     def cancel(self) -> None:
         """The job ends between two engine steps, once what it has finished is stored."""

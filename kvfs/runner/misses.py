@@ -17,7 +17,7 @@ def explain(job: Job, plan: Plan, store: Store, vocabulary: Vocabulary) -> Miss 
     cause = Loss.DAMAGE if job.met_damage else _loss(job, plan, store, replays)
     text = vocabulary.text(job.chain.tokens[plan.resume : plan.resume + QUOTED_TOKENS])
     plain = Cause.MISSING_CHECKPOINT if replays else Cause.DIFFERENT_TEXT
-    return Miss(plan.resume, text, str(cause or plain))
+    return Miss(plan.resume, text if job.request.quotable else "", str(cause or plain))
 
 
 def _loss(job: Job, plan: Plan, store: Store, replays: bool) -> Loss | None:
@@ -27,5 +27,5 @@ def _loss(job: Job, plan: Plan, store: Store, replays: bool) -> Loss | None:
     # The lost chunk may have been a short one, at the end of what this text used to be.
     ends = range(min(start + CHUNK_TOKENS, len(chain)), plan.known, -1)
     labels = [chain.label(Kind.CHUNK, start, end) for end in ends]
-    labels += [chain.checkpoint(job.final)] if replays else []
+    labels += [chain.checkpoint(job.request.final)] if replays else []
     return next(filter(None, (store.losses.get(label.key) for label in labels)), None)

@@ -81,7 +81,7 @@ class Recovery:
 
 
 def _verdict(task: Task, error: Exception) -> Failed:
-    generation, cause = task.job.generation, describe(error)
+    generation, cause = task.job.request.generation, describe(error)
     if isinstance(error, Died) and error.overran:
         return Failed("the grammar takes too long to follow: make it less ambiguous")
     if generation and generation.resumption.sampling.grammar:

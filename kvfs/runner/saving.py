@@ -36,18 +36,23 @@ class Saver:
         stored = self._store.index.checkpoints(chain)
         positions = {blob.key: position for position, blob in stored.items()}
         for parting in sorted(partings):
-            point = branch_point(parting, {*stored, job.final, *job.marks})
+            point = branch_point(parting, {*stored, job.request.final, *job.request.marks})
             if point > 0:
                 positions[key := chain.checkpoint(point).key] = point
                 claim.add_branch(key)
         anchors = [positions[key] for key in (*claim.opening, *claim.branches) if key in positions]
         laddered = self._engine.layout.mode is not Mode.WHOLE  # there each rung is a whole copy
         placement = place(
-            stored, resume, len(chain), job.final, [*job.marks, *anchors], laddered=laddered
+            stored,
+            resume,
+            len(chain),
+            job.request.final,
+            [*job.request.marks, *anchors],
+            laddered=laddered,
         )
         # The others must not crowd out what the prefix needs: if it is pinned, they would stay.
         room, size = self._store.room_beside(job.required), self._engine.layout.checkpoint_size
-        for position in sorted({*placement.write} - {job.final}, reverse=True):
+        for position in sorted({*placement.write} - {job.request.final}, reverse=True):
             room -= size(position) + MAX_HEAD_BYTES
             if room < 0:
                 placement.write.remove(position)
@@ -71,7 +76,7 @@ class Saver:
         task.winding_down = True
         job, length = task.job, task.sequence.length
         task.goal = min(length, task.goal)
-        if task.placement and job.stores and task.unread and job.report.computed_tokens:
+        if task.placement and job.stores and task.unread and job.usage.computed_tokens:
             assert job.claim is not None
             border = length + -length % CHUNK_TOKENS
             if border <= min(len(task.sequence.tokens), len(job.chain)):
@@ -85,7 +90,7 @@ class Saver:
         """Capture the chunks and the checkpoint that the task's sequence has reached."""
         job, chain, sequence = task.job, task.job.chain, task.sequence
         # After a generation the text goes on, and its short last chunk would be written twice.
-        count = len(chain) // CHUNK_TOKENS if job.generation else len(chain.chunks)
+        count = len(chain) // CHUNK_TOKENS if job.request.generation else len(chain.chunks)
         while task.next_chunk < count and chain.chunks[task.next_chunk].end <= sequence.length:
             await self._capture(task, chain.chunks[task.next_chunk])
             task.next_chunk += 1
@@ -112,12 +117,12 @@ class Saver:
     async def _write(self, task: Task, label: Label, capture: Capture) -> None:
         job = task.job
         try:
-            await self._store.put(label, capture.size, capture.write)
+            await self._store.put(job.chain.fingerprint, label, capture.size, capture.write)
         except Died:
             task.lost_state = True
         except (OverQuota, OSError) as error:
             # A prefix is whole without the checkpoints before its last.
-            if label.kind is Kind.CHUNK or label.end == job.final:
+            if label.kind is Kind.CHUNK or label.end == job.request.final:
                 job.storage_error = error
         else:
             if label.kind is Kind.CHUNK:

@@ -22,6 +22,9 @@ from kvfs.tokens import shared_length
 
 _SHARED_STEP_TOKENS = 128  # a prefill's step while others are running
 _MOST_SKIPPED_STEPS = 256
+# A patient task with more to compute than this waits for the engine to be idle, but not forever.
+_TRIVIAL_TOKENS = 32
+_PATIENCE_SECONDS = 5
 
 
 class Scheduler:
@@ -51,9 +54,6 @@ class Scheduler:
         await self._saver.drain(task)
         if task.error is not None:
             raise task.error
-
-    async def until_idle(self) -> None:
-        await self._changed.until(lambda: not (self.waiting or self.running))
 
     async def run_forever(self) -> None:
         while True:
@@ -101,7 +101,7 @@ class Scheduler:
             if task.job.halted:
                 self.waiting.remove(task)
                 self._end(task)
-            elif self._has_seat():
+            elif self._has_seat() and not self._gives_way(task):
                 if not (task.follows and _is_computing(*task.follows)):
                     await self._saver.drain()  # so that the plan sees all that has been computed
                     task.follows = self._leader(task, self.running + ahead)
@@ -109,6 +109,14 @@ class Scheduler:
                     ahead.append(task)
                 else:
                     await self._seat(task)
+
+    def _gives_way(self, task: Task) -> bool:
+        """Whether a patient task still lets all others go first."""
+        if not task.job.request.patient or trio.current_time() > task.arrived + _PATIENCE_SECONDS:
+            return False
+        if not self.running and all(other.job.request.patient for other in self.waiting):
+            return False
+        return task.goal - self.seating.plan(task)[0].resume > _TRIVIAL_TOKENS
 
     def _leader(self, task: Task, others: list[Task]) -> tuple[Task, int] | None:
         """Another that is about to compute the same tokens, and how many they share."""
@@ -163,7 +171,7 @@ class Scheduler:
     async def _step(self, tasks: list[Task]) -> None:
         for task in tasks:
             if not task.served:
-                task.job.report.waited_steps += self._counts.engine_steps - task.last_step
+                task.job.usage.waited_steps += self._counts.engine_steps - task.last_step
             task.served, task.last_step = True, self._counts.engine_steps
         started = time.perf_counter()
         try:
@@ -209,9 +217,11 @@ class Scheduler:
 
     async def _write_state_file(self, task: Task) -> OSError | None:
         job, save = task.job, self._engine.worker.save_file
-        if job.state_file and task.goal == len(job.chain):
+        if job.request.state_file and task.goal == len(job.chain):
             try:
-                await self._engine.run(save, task.sequence.id, job.chain.tokens, job.state_file)
+                await self._engine.run(
+                    save, task.sequence.id, job.chain.tokens, job.request.state_file
+                )
             except OSError as error:
                 return error
         return None

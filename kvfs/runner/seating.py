@@ -28,8 +28,13 @@ class Seating:
         match = index.match(job.chain)
         checkpoints = index.checkpoints(job.chain) if self._engine.layout.checkpointed else None
         limit = len(tokens) - (task.generation is not None)  # saved state has no logits
-        if checkpoints is not None and job.stores and job.final and job.final not in checkpoints:
-            limit = min(limit, job.final)
+        if (
+            checkpoints is not None
+            and job.stores
+            and job.request.final
+            and job.request.final not in checkpoints
+        ):
+            limit = min(limit, job.request.final)
         residents = self.sequences.residents(tokens, match.length)
         plan = plan_reuse(limit, residents, match.length, checkpoints)
         blobs = []
@@ -112,9 +117,9 @@ class Seating:
         sequence.stored = min(stored, plan.resume)
         sequence.valued = task.goal if job.claim else sequence.stored
         resumed = min(plan.resume, len(job.chain))
-        job.report.reused_tokens += max(resumed - job.position, 0)
+        job.usage.reused_tokens += max(resumed - job.position, 0)
         job.position = resumed
-        if job.report.miss is None or job.met_damage:
+        if job.usage.miss is None or job.met_damage:
             vocabulary = self._engine.vocabulary
-            job.report.miss = explain(job, plan, self._store, vocabulary) or job.report.miss
+            job.usage.miss = explain(job, plan, self._store, vocabulary) or job.usage.miss
         self._counts.restored_tokens += plan.resume - plan.kept

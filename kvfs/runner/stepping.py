@@ -34,7 +34,7 @@ class Stepper:
         drawn = self._decode([task], [span], resumes)
         sequence.length = end
         job.position = min(end, len(job.chain))
-        job.report.computed_tokens += count
+        job.usage.computed_tokens += count
         self._counts.computed_tokens += count
         if resumes:
             self._advance(task, drawn[0])
@@ -57,18 +57,18 @@ class Stepper:
         drawn = self._engine.worker.decode(spans, resumes)
         seconds = time.perf_counter() - started
         for task in tasks:
-            task.job.report.decode_seconds += seconds
+            task.job.usage.decode_seconds += seconds
         self._counts.decode_seconds += seconds
         self._counts.engine_steps += 1
         return drawn
 
     def _advance(self, task: Task, drawn: Drawn | KvfsError) -> None:
-        assert task.job.generation is not None
-        task.job.generation.advance(drawn)
-        task.job.report.generated_tokens += 1
+        assert task.job.request.generation is not None
+        task.job.request.generation.advance(drawn)
+        task.job.usage.generated_tokens += 1
         self._counts.generated_tokens += 1
 
 
 def _latest(task: Task) -> list[int]:
-    assert task.job.generation is not None
-    return task.job.generation.tokens[-1:]
+    assert task.job.request.generation is not None
+    return task.job.request.generation.tokens[-1:]

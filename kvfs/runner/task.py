@@ -18,6 +18,7 @@ class Task:
 
     job: Job
     goal: int
+    arrived: float = field(default_factory=trio.current_time)
     served: bool = False
     last_step: int = 0  # the engine step at which it last ran, or else arrived
     suspect: bool = False  # the engine failed while it ran, so it now runs alone
@@ -38,15 +39,15 @@ class Task:
     @property
     def generation(self) -> Generation | None:
         whole = self.goal == len(self.job.chain) and not self.job.cancelled
-        return self.job.generation if whole else None
+        return self.job.request.generation if whole else None
 
     @property
     def tokens(self) -> Tokens:
         """The prompt, and what was generated before the task last lost its sequence."""
         prompt = self.job.chain.tokens[: self.goal]
-        if self.job.generation is None or self.goal < len(self.job.chain):
+        if self.job.request.generation is None or self.goal < len(self.job.chain):
             return prompt
-        return np.concatenate([prompt, as_tokens(self.job.generation.tokens)])
+        return np.concatenate([prompt, as_tokens(self.job.request.generation.tokens)])
 
     @property
     def unread(self) -> int:

@@ -8,16 +8,17 @@ import xxhash
 from kvfs.errors import BadBlob
 from kvfs.store.blob import CHECKSUM_FROM, Bytes, Head, head_is_complete, parse_head
 from kvfs.store.holds import Hold
-from kvfs.store.keys import Label
+from kvfs.store.keys import Fingerprint, Label
 from kvfs.store.store import Store
 
 
 class Incoming:
     """Takes a blob's bytes in order. Those of a blob that is present are only checked."""
 
-    def __init__(self, store: Store, name: str, hold: Hold) -> None:
+    def __init__(self, store: Store, fingerprint: Fingerprint, name: str, hold: Hold) -> None:
         self.head: Head | None = None
         self._store = store
+        self._fingerprint = fingerprint
         self._name = name
         self._hold = hold
         self._start = bytearray()
@@ -54,7 +55,7 @@ class Incoming:
         if self._file is not None and self._store.lacks(head.label.key):
             self._store.disk.publish(self._file, head.label.key)
             self.close()
-            self._store.register(head.label, head.size)
+            self._store.register(head.fingerprint, head.label, head.size)
         return head
 
     def close(self) -> None:
@@ -74,8 +75,8 @@ class Incoming:
         return head
 
     def _objection(self, head: Head) -> str | None:
-        if head.fingerprint != self._store.fingerprint:
-            return f"foreign: {self._store.fingerprint.difference(head.fingerprint)}"
+        if head.fingerprint != self._fingerprint:
+            return f"foreign: {self._fingerprint.difference(head.fingerprint)}"
         return misnaming(head.label, self._name)
 
 

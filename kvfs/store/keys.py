@@ -82,10 +82,10 @@ class Chain:
     """A sequence of tokens with the labels and keys of its chunks."""
 
     def __init__(self, fingerprint: Fingerprint, tokens: Tokens) -> None:
+        self.fingerprint = fingerprint
         self.tokens = tokens
         self.chunks: list[Label] = []
         self.keys: list[Key] = []
-        self._root = fingerprint.key
         for start in range(0, len(tokens), CHUNK_TOKENS):
             self.chunks.append(self.label(Kind.CHUNK, start, start + CHUNK_TOKENS))
             self.keys.append(self.chunks[-1].key)
@@ -95,7 +95,7 @@ class Chain:
 
     def parent(self, start: int) -> Key:
         """The key of the full chunk that ends at `start`."""
-        return self.keys[start // CHUNK_TOKENS - 1] if start else self._root
+        return self.keys[start // CHUNK_TOKENS - 1] if start else self.fingerprint.key
 
     def label(self, kind: Kind, start: int, end: int) -> Label:
         return Label(kind, self.parent(start), start, self.tokens[start:end].tobytes())

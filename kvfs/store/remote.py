@@ -78,7 +78,7 @@ class Remote:
                 self.counts.remote_misses += 1
             size = sum(offers[label] for label in wanted)
             with trio.fail_after(PATIENCE_SECONDS + size / SLOWEST_BYTES_PER_SECOND):
-                await _each(wanted, lambda label: self._download(label, hold))
+                await _each(wanted, lambda label: self._download(chain, label, hold))
 
     def share(self, keys: Iterable[Key], readers: int) -> None:
         """Queue uploads in order. What finds no place waits for its prefix's next prefill.
@@ -147,9 +147,10 @@ class Remote:
             return []
         return [o for o in wanted if self._store.lacks(o.key) and self._whole_there[o.key]]
 
-    async def _download(self, label: Label, hold: Hold) -> None:
+    async def _download(self, chain: Chain, label: Label, hold: Hold) -> None:
         # Without room here the blob is simply missing.
-        with suppress(OverQuota, OSError), closing(Incoming(self._store, label.name, hold)) as blob:
+        blob = Incoming(self._store, chain.fingerprint, label.name, hold)
+        with suppress(OverQuota, OSError), closing(blob):
             try:
                 pieces = self._bucket.download(label)
                 while (piece := await self._next_piece(pieces)) is not None:

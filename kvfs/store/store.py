@@ -44,9 +44,8 @@ class Store:
     Open it, take the holds that were recorded, then call `sweep`.
     """
 
-    def __init__(self, disk: Disk, fingerprint: Fingerprint, quota: int) -> None:
+    def __init__(self, disk: Disk, quota: int) -> None:
         self.disk = disk
-        self.fingerprint = fingerprint
         self.quota = quota
         self.stored_bytes = 0
         self.reserved_bytes = 0
@@ -130,16 +129,18 @@ class Store:
         finally:
             self.reserved_bytes -= size
 
-    async def put(self, label: Label, payload_size: int, fill: Callable[[str], None]) -> None:
+    async def put(
+        self, fingerprint: Fingerprint, label: Label, payload_size: int, fill: Callable[[str], None]
+    ) -> None:
         """Have `fill` write a blob. One key can have several valid payloads, and the first wins."""
         key = label.key
         await self._written.until(lambda: key not in self._writing)
         if key in self.index:
             return
-        size = blob_size(self.fingerprint, label, payload_size)
+        size = blob_size(fingerprint, label, payload_size)
         with self.reserve(size), self.writing(key):
             await trio.to_thread.run_sync(self.disk.write, key, fill)
-        self.register(label, size)
+        self.register(fingerprint, label, size)
 
     def lacks(self, key: Key) -> bool:
         """Whether a blob is neither present nor on its way."""
@@ -154,9 +155,9 @@ class Store:
             self._writing.remove(key)
             self._written.ring()
 
-    def register(self, label: Label, size: int) -> None:
+    def register(self, fingerprint: Fingerprint, label: Label, size: int) -> None:
         """Take in a blob file that was just published."""
-        blob = Blob(label.key, label, self.fingerprint, size, time.time_ns())
+        blob = Blob(label.key, label, fingerprint, size, time.time_ns())
         if blob.key in self.ledger.holders:
             blob.used = self.ledger.last_use(blob.key)
         self.counts.written_bytes += size

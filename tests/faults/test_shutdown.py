@@ -51,7 +51,7 @@ def test_a_waiting_writer_is_told_of_a_shutdown(mount):
 
 
 def test_an_exception_in_a_handler_does_not_end_the_daemon(mount):
-    broken = "from kvfs.prefixes.reports import Reports; Reports.meta = None"
+    broken = "from kvfs.namespace.reports import Reports; Reports.meta = None"
     m = mount(command=[sys.executable, "-c", f"{broken}; from kvfs.cli import main; main()"])
     m.expected_log = "TypeError"
     m.write("a", text(300))

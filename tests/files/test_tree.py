@@ -8,7 +8,8 @@ import pytest
 import trio
 
 from kvfs.files.database import Database
-from kvfs.files.tree import Access, Tree
+from kvfs.files.node import Access
+from kvfs.files.tree import Tree
 
 FILE = Access(stat.S_IFREG | 0o644, 0, 0)
 MIB = 2**20

@@ -15,16 +15,16 @@ import trio
 
 from cold import TOLERANCE
 from harness import model_path
-from kvfs.chat.reply import Reply
 from kvfs.engine.child import Child
 from kvfs.engine.engine import Engine
 from kvfs.engine.native.context import Context
 from kvfs.engine.native.sampler import Sampler
 from kvfs.engine.native.worker import Worker
 from kvfs.engine.settings import Settings
+from kvfs.models.prompts import Prompts
 from kvfs.options import Options
-from kvfs.runner.claim import Claim
-from kvfs.runner.job import Job
+from kvfs.runner.claim import Claim, Stake
+from kvfs.runner.job import Request
 from kvfs.runner.runner import open_runner
 from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
@@ -74,15 +74,16 @@ class World:
 
     async def one_mount(self, steps):
         with closing(Engine(self.settings, disk := Disk(self.root), self.memo)) as engine:
-            self.store = store = Store(disk, engine.fingerprint, 2**30)
-            self.claims = {name: Claim(store.hold(keys)) for name, keys in self.held.items()}
+            self.store = store = Store(disk, 2**30)
+            self.prompts = Prompts(engine, None)
+            self.claims = {name: Claim(store, Stake(keys)) for name, keys in self.held.items()}
             store.sweep()
             async with open_runner(engine, store, None) as self.runner:
                 actions = [self.write, self.edit, self.edit, self.fork, self.delete, self.evict]
                 for _ in range(steps):
                     await (self.rng.choice(actions) if self.texts else self.write)()
                     await self.ask_at_once()
-            self.held = {name: set(claim.hold.keys) for name, claim in self.claims.items()}
+            self.held = {name: set(claim.keys) for name, claim in self.claims.items()}
             assert audit(store.disk, set(store.ledger.holders)).problems == []
             self.discarded += store.counts.corrupt_chunks
 
@@ -98,11 +99,11 @@ class World:
 
     async def put(self, name, text):
         self.texts[name] = text
-        claim = self.claims.setdefault(name, Claim(self.store.hold()))
-        job = Job(self.runner.chain(as_tokens(text)), claim)
-        with self.store.hold(claim.hold.keys):
-            self.runner.claim(job)
-            await self.runner.run(job)
+        claim = self.claims.setdefault(name, Claim(self.store))
+        request = Request(self.prompts.exactly(as_tokens(text)).chain, claim)
+        with self.store.hold(claim.keys):
+            self.runner.stake_out(request)
+            await self.runner.submit(request).wait()
 
     async def write(self):
         await self.put(self.rng.randrange(6), self.noise(LONGEST))
@@ -131,9 +132,9 @@ class World:
 
     async def ask(self, prompt):
         tokens, seen = as_tokens(prompt), self.seen[number := len(self.seen)]
-        generation = self.runner.generation(tokens, Options(max_tokens=5, seed=number), Reply())
-        await self.runner.run(Job(self.runner.chain(tokens), generation=generation))
-        self.asked.append((prompt, generation.tokens, seen))
+        request = self.prompts.completion(tokens, Options(max_tokens=5, seed=number))
+        await self.runner.submit(request).wait()
+        self.asked.append((prompt, request.generation.tokens, seen))
 
     def compare(self):
         for prompt, generated, seen in self.asked:

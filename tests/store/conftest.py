@@ -12,8 +12,10 @@ from kvfs.tokens import as_tokens
 
 
 class Shelf(Store):
+    fingerprint = Fingerprint.of({"weights": "test"})
+
     def __init__(self, root, quota=2**30):
-        super().__init__(Disk(root), Fingerprint.of({"weights": "test"}), quota)
+        super().__init__(Disk(root), quota)
 
     def chain(self, tokens):
         return Chain(self.fingerprint, as_tokens(tokens))
@@ -28,7 +30,7 @@ class Shelf(Store):
 
     def put_payload(self, label, payload):
         fill = partial(write_blob, fingerprint=self.fingerprint, label=label, payload=payload)
-        trio.run(self.put, label, len(payload), fill)
+        trio.run(self.put, self.fingerprint, label, len(payload), fill)
 
     def problems(self):
         found = audit(self.disk, set(self.ledger.holders))

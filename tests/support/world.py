@@ -13,17 +13,16 @@ from pathlib import PurePath
 import trio
 
 from kvfs import processes
+from kvfs.daemon.wiring import Wiring
 from kvfs.files.database import Database
 from kvfs.files.tree import Tree
-from kvfs.prefixes.entries.base import Change, Directory
-from kvfs.prefixes.entries.directory import root
-from kvfs.prefixes.library import Library
-from kvfs.prefixes.prompts import Prompts
-from kvfs.prefixes.services import Services
+from kvfs.models.model import Model
+from kvfs.namespace.entries.base import Directory, Setting
 from kvfs.runner.runner import open_runner
 from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
 from kvfs.store.store import Store
+from kvfs.tasks import Tasks
 from tests.support import text
 from tests.support.fake_engine import FakeEngine
 
@@ -58,7 +57,7 @@ class Program:
         del self.world.processes[self.pid]
 
     def find(self, path):
-        entry = root(self.world.library)
+        entry = self.world.wiring.root
         for name in PurePath(path).parts:
             entry = entry.existing(name, self.caller)
         return entry
@@ -128,7 +127,7 @@ class Program:
         await directory.remove(name, self.caller)
 
     async def backdate(self, path):
-        await self.find(path).change(Change(None, None, None, 0), self.caller)
+        await self.find(path).change(Setting(None, None, None, 0), self.caller)
 
     async def export(self, path):
         """A directory's files, by their paths within it."""
@@ -160,14 +159,6 @@ class World:
             self.processes[pid] = {"Tgid": pid, "Name": name, "State": "S", "Threads": 1}
         return Program(self, pid)
 
-    @property
-    def counts(self):
-        return self.library.services.runner.counts
-
-    @property
-    def store(self):
-        return self.library.services.store
-
     async def status(self, path):
         return (await self.program().read(f"{path}/status")).splitlines()
 
@@ -178,17 +169,17 @@ class World:
     async def mounted(self, *, crash=False):
         with closing(Database(self.cache / "kvfs.db")) as database:
             self.engine = FakeEngine(disk := Disk(self.cache))
-            store = Store(disk, self.engine.fingerprint, 2**30)
+            self.store = store = Store(disk, 2**30)
             async with (
                 open_runner(self.engine, store, None) as runner,
                 trio.open_nursery() as tasks,
             ):
-                parts = Tree(database), store, runner, Prompts(runner, None)
-                self.library = Library(Services(*parts, None, False, tasks))
-                tasks.start_soon(self.library.keep_house)
+                self.runner, self.counts = runner, runner.counts
+                model = Model(self.engine, runner, None)
+                self.wiring = Wiring(Tree(database), store, model, Tasks(tasks))
                 yield self
                 if not crash:
-                    await self.library.close()
+                    await self.wiring.close()
                     assert audit(store.disk, set(store.ledger.holders)).problems == []
                 tasks.cancel_scope.cancel()
 

@@ -1,0 +1,1 @@
+"""HTTP requests, and the directory under /auto that each conversation leaves."""

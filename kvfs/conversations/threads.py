@@ -1,0 +1,92 @@
+"""Recognising the conversation that a request continues. HTTP itself does not say."""
+
+from collections.abc import Callable, Collection
+from weakref import WeakValueDictionary
+
+import xxhash
+
+from kvfs.conversations.exchanges import Exchange
+from kvfs.prefixes.prefix import Prefix
+from kvfs.prefixes.record import Extent, Thread
+
+_Index = WeakValueDictionary[Extent, Prefix]
+
+
+class Threads:
+    """The prefixes that requests have left, by their transcripts.
+
+    An entry can be out of date, so whatever is found is checked against the prefix's own record.
+    """
+
+    def __init__(self, open_to: Callable[[Prefix], bool]) -> None:
+        """`open_to` says whether a request may go on in a prefix now."""
+        self._open_to = open_to
+        # One for each half of a thread.
+        self._indexes = [_Index() for _ in Thread._fields]
+
+    def enter(self, prefix: Prefix) -> None:
+        for index, extent in self._entries(prefix):
+            index[extent] = prefix
+
+    def forget(self, prefix: Prefix) -> None:
+        """Call before a conversation's source is rewritten."""
+        for index, extent in self._entries(prefix):
+            if index.get(extent) is prefix:
+                del index[extent]
+
+    def record(self, prefix: Prefix, thread: Thread) -> None:
+        prefix.record.thread = thread
+        prefix.save()
+        self.enter(prefix)
+
+    def find(self, exchange: Exchange) -> tuple[Prefix | None, Thread | None]:
+        """The conversation that an exchange continues, if any, and its thread afterwards.
+
+        There is no thread if the exchange adds nothing to one that exists.
+        """
+        starts = _extents(exchange.transcript, self._sizes(exchange))
+        asked, said = starts[exchange.asked], starts[len(exchange.transcript)]
+        found = (index.get(start) for index in self._indexes for start in starts.values())
+        threads = {
+            prefix: thread
+            for prefix in filter(None, found)
+            if (thread := prefix.record.thread) and self._open_to(prefix)
+        }
+        repeats = [prefix for prefix, thread in threads.items() if thread.asked == asked]
+
+        def continued(thread: Thread) -> int:
+            # Some clients send a reply back changed, so that only what was asked still matches.
+            halves = thread.said, thread.asked if thread.asked != asked else None
+            return next((half.size for half in halves if half and starts.get(half.size) == half), 0)
+
+        best = max(threads, key=lambda prefix: continued(threads[prefix]), default=None)
+        if best is not None and threads[best].said == said:
+            return best, threads[best]
+        if repeats and said == asked:
+            return None, None
+        # Where a turn was regenerated, only the exact reply can tell the branches apart.
+        rivals = [prefix for prefix in repeats if prefix is not best]
+        for prefix in rivals:
+            self.record(prefix, threads[prefix]._replace(asked=None))
+        follows = best is not None and continued(threads[best])
+        return best if follows else None, Thread(None if rivals else asked, said)
+
+    def _entries(self, prefix: Prefix) -> list[tuple[_Index, Extent]]:
+        halves = zip(self._indexes, prefix.record.thread or (), strict=False)
+        return [(index, extent) for index, extent in halves if extent]
+
+    def _sizes(self, exchange: Exchange) -> Collection[int]:
+        """The beginnings that are worth looking up. Plain text has one for every byte."""
+        if len(exchange.ends) <= sum(map(len, self._indexes)):
+            return exchange.ends
+        known = {extent.size for index in self._indexes for extent in index}
+        return {exchange.asked, len(exchange.transcript), *(n for n in known if n in exchange.ends)}
+
+
+def _extents(data: bytes, sizes: Collection[int]) -> dict[int, Extent]:
+    """The extent of each of several beginnings, in one pass."""
+    found, running, done = {}, xxhash.xxh3_128(), 0
+    for size in sorted(sizes):
+        running.update(memoryview(data)[done:size])
+        found[size], done = Extent(size, running.digest()), size
+    return found

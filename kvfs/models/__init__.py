@@ -1,0 +1,1 @@
+"""A model with its prompts, its runner and its remote."""

@@ -1,0 +1,233 @@
+"""Turns sources, asks and requests into the runner's requests. Slow, so call it from a thread."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from kvfs.chat.escaping import restore
+from kvfs.chat.messages import Conversation, Message, read_conversation
+from kvfs.chat.reasoning import style_of
+from kvfs.chat.reply import Reply, Tools
+from kvfs.chat.template import Template
+from kvfs.engine.engine import Engine
+from kvfs.errors import BadInput, TooLong
+from kvfs.files.database import digest
+from kvfs.inputs import read_text
+from kvfs.names import MESSAGES, PROMPT, SYSTEM
+from kvfs.options import Options
+from kvfs.runner.checkpoints import MARGIN
+from kvfs.runner.generation import Generation
+from kvfs.runner.job import Request
+from kvfs.store.keys import Chain
+from kvfs.tokens import Tokens, shared_length
+
+# Next turns that differ from the first character on, and in how they join what precedes them.
+_NEXT_TEXTS = ("a", "\n\n.")
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The time that a template sees, frozen for an opening, or no day would reuse another's."""
+
+    opening: bytes
+    time: float
+
+
+class Reading(NamedTuple):
+    """A source as the model reads it."""
+
+    chain: Chain
+    margin: int = MARGIN
+    marks: Sequence[int] = ()
+    clock: Clock | None = None
+
+
+class ToolUse(NamedTuple):
+    """What a request allows the model to do with its tools."""
+
+    required: bool = False
+    name: str | None = None
+    most_calls: int | None = None
+
+
+class Prompts:
+    def __init__(self, engine: Engine, template: Template | None) -> None:
+        self.template = template
+        # A clock lasts while a prefix has it, or it is among the latest.
+        self._clocks: WeakValueDictionary[bytes, Clock] = WeakValueDictionary()
+        self._latest_clocks: deque[Clock] = deque(maxlen=1024)
+        self._clocks_lock = threading.Lock()
+        self._fingerprint, self._vocabulary = engine.fingerprint, engine.vocabulary
+        self._context_size, self._checkpointed = (
+            engine.model.context_size,
+            engine.layout.checkpointed,
+        )
+        self._style = template.reasoning if template else style_of("")
+
+    def source(self, name: str, data: bytes) -> Reading:
+        text = read_text(data, name)
+        if name == PROMPT:
+            return self.exactly(self._tokenize(text))
+        conversation = _conversation(name, text)
+        clock = self._clock(conversation)
+        tokens, settled = self._stem(conversation, clock)
+        marks = self._marks(conversation, clock, tokens)
+        return self.exactly(tokens)._replace(
+            margin=0 if settled else MARGIN, marks=marks, clock=clock
+        )
+
+    def exactly(self, tokens: Tokens) -> Reading:
+        self._check_length(tokens)
+        return Reading(Chain(self._fingerprint, tokens))
+
+    def clock(self, opening: bytes, now: float) -> Clock:
+        with self._clocks_lock:
+            self._latest_clocks.append(self._clocks.setdefault(opening, Clock(opening, now)))
+            return self._latest_clocks[-1]
+
+    def ask(self, name: str, source: bytes, ask: bytes, options: Options) -> Request:
+        text, question = read_text(source, name), read_text(ask, "the ask")
+        if name == PROMPT:
+            # Tokenized whole, since the ask can change the prompt's last tokens.
+            return self._answering(text + question, options, Reply(self._style), chat=False)
+        conversation = _conversation(name, text).then(Message(role="user", content=question))
+        kwargs = (conversation.chat_template_kwargs or {}) | options.chat_template_kwargs
+        conversation.chat_template_kwargs = kwargs
+        (prompt,) = self._render(conversation, self._clock(conversation))
+        return self._answering(prompt, options, Reply(self._style), chat=True)
+
+    def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Request:
+        clock = self._clock(conversation)
+        tools = self._tools(conversation, use)
+        (prompt,) = self._render(conversation, clock)
+        forced = tools.family.opens + tools.family.force(use.name) if tools and use.required else ""
+        request = self._answering(
+            prompt, options, Reply(self._style, tools), chat=True, forced=forced
+        )
+        return replace(request, marks=self._marks(conversation, clock, request.chain.tokens))
+
+    def completion(self, prompt: str | Tokens, options: Options) -> Request:
+        if isinstance(prompt, str):
+            prompt = self._tokenize(prompt)
+        elif len(prompt) and prompt.max() >= self._vocabulary.size:
+            raise BadInput(f"prompt: the model has no token {prompt.max()}")
+        return self._request(prompt, options, Reply())
+
+    def _answering(
+        self, prompt: str, options: Options, reply: Reply, *, chat: bool, forced: str = ""
+    ) -> Request:
+        # A template may open the reasoning itself. An answer of a set form has to close it first.
+        if prompt.rstrip().endswith(self._style.opens):
+            if forced or options.constrained:
+                prompt += f"{self._style.closes}\n\n"
+            else:
+                reply.feed(self._style.opens)
+        reply.feed(forced)
+        return self._request(self._tokenize(prompt + forced, escaped=chat), options, reply)
+
+    def _request(self, tokens: Tokens, options: Options, reply: Reply) -> Request:
+        if not len(tokens):
+            raise BadInput("the prompt is empty")
+        self._check_length(tokens, answer=True)
+        generation = Generation(self._vocabulary, options, reply, self._context_size - len(tokens))
+        return Request(Chain(self._fingerprint, tokens), generation=generation)
+
+    def _check_length(self, tokens: Tokens, *, answer: bool = False) -> None:
+        if len(tokens) + answer > self._context_size:
+            raise TooLong(
+                f"the prompt has {len(tokens)} tokens and the context holds {self._context_size}"
+                f"{', answer included' if answer else ''}: shorten it, or raise --ctx-size"
+            )
+
+    def _tokenize(self, text: str, *, escaped: bool = False) -> Tokens:
+        size = self._context_size
+        if len(text) > 16 * size and len(text) > self._vocabulary.longest_piece * size:
+            raise TooLong(
+                f"the prompt has {len(text)} characters, far more than the context's {size} "
+                "tokens: shorten it, or raise --ctx-size"
+            )
+        return self._vocabulary.tokenize(text, restore if escaped else str)
+
+    def _render(
+        self,
+        conversation: Conversation,
+        clock: Clock | None,
+        endings: Sequence[Sequence[Message]] = ((),),
+    ) -> list[str]:
+        if self.template is None:
+            raise BadInput(
+                "the model has no chat template: use a plain prompt, or --chat-template-file"
+            )
+        return self.template.render(conversation, clock.time if clock else 0, endings)
+
+    def _stem(self, conversation: Conversation, clock: Clock | None) -> tuple[Tokens, bool]:
+        """The tokens that stay whatever the next turn is, and whether that could be compared."""
+        try:
+            texts = self._render(conversation, clock, _next_turns(conversation))
+        except BadInput:
+            if conversation.messages and conversation.messages[-1].role != "user":
+                raise
+            texts = self._render(conversation, clock)  # it allows no two user turns in a row
+        forms = [self._tokenize(text, escaped=True) for text in texts]
+        return reduce(lambda a, b: a[: shared_length(a, b)], forms), len(forms) > 1
+
+    def _marks(self, conversation: Conversation, clock: Clock | None, tokens: Tokens) -> list[int]:
+        """Where the system prompt ends and where the last user turn starts."""
+        if not self._checkpointed:
+            return []
+        turns = [i for i, message in enumerate(conversation.messages) if message.role == "user"]
+        marks = []
+        for turn in sorted({*turns[:1], *turns[-1:]}):
+            if turn or conversation.tools:
+                before = conversation.with_messages(conversation.messages[:turn])
+                with suppress(BadInput):
+                    marks.append(shared_length(self._stem(before, clock)[0], tokens))
+        return marks
+
+    def _clock(self, conversation: Conversation) -> Clock | None:
+        if not (self.template and self.template.reads_clock):
+            return None
+        opening = digest(conversation.messages[0].content.strip().encode())
+        return self.clock(opening, time.time())
+
+    def _tools(self, conversation: Conversation, use: ToolUse) -> Tools | None:
+        if not (conversation.tools and self.template):
+            return None
+        if self.template.family is None:
+            raise BadInput(
+                "tools: kvfs cannot parse the tool calls of this model's chat template; "
+                "it reads the Hermes JSON and Qwen XML formats"
+            )
+        functions = [tool["function"] for tool in conversation.tools]
+        schemas = {function["name"]: function.get("parameters") for function in functions}
+        if use.name is not None and use.name not in schemas:
+            raise BadInput(f"tool_choice: there is no tool named {use.name}")
+        return Tools(self.template.family, schemas, use.most_calls)
+
+
+def _conversation(name: str, text: str) -> Conversation:
+    if name == SYSTEM:
+        return Conversation(messages=[Message(role="system", content=text)])
+    return read_conversation(text, MESSAGES)
+
+
+def _next_turns(conversation: Conversation) -> list[list[Message]]:
+    last = conversation.messages[-1] if conversation.messages else None
+    users = [[Message(role="user", content=text)] for text in _NEXT_TEXTS]
+    if last is None:
+        return users
+    if last.role == "tool":
+        return [[]]
+    if last.role == "user":
+        return [[], users[0]]
+    if last.tool_calls:
+        call = last.tool_calls[0]
+        result = Message(role="tool", tool_call_id=call.id, name=call.function.name)
+        return [[result.model_copy(update={"content": text})] for text in _NEXT_TEXTS]
+    return users

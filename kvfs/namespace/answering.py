@@ -1,0 +1,67 @@
+"""Generating the answer to an ask."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import trio
+
+from kvfs.errors import Failed
+from kvfs.namespace.ask import Ask
+from kvfs.namespace.folder import Folder
+from kvfs.options import Options
+from kvfs.prefixes.prefix import Prefix
+from kvfs.runner.generation import Generation
+from kvfs.runner.job import Usage
+
+
+async def generate(folder: Folder, ask: Ask, source: bytes, options: Options) -> str:
+    """Returns when `ask.answer` is complete or was ended, with the limit that cut it, if any."""
+    if ask.answer.done or (prefix := folder.live_prefix) is None:
+        return ""
+    assert ask.question is not None
+    arguments = prefix.source.name, source, ask.question, options
+    request = await trio.to_thread.run_sync(prefix.model.prompts.ask, *arguments)
+    refill = await _refill(folder, prefix, ask)
+    if ask.answer.done:
+        return ""
+    prefix.claim.touch()
+    # The prefix's record outlasts the ask and has other readers, so it may quote only the source.
+    job = prefix.model.runner.submit(replace(request, after=refill, quotable=False))
+    ask.answer.attach(job)
+    await job.wait()
+    if job.met_damage:
+        await _refill(folder, prefix, ask)
+    if ask.answer.done:
+        return ""
+    prefix.record_use(job.usage)
+    assert request.generation is not None
+    return _cut(request.generation, options)
+
+
+async def _refill(folder: Folder, prefix: Prefix, ask: Ask) -> Usage:
+    """Store what the prefix lacks, as far as there is room. A failed prefill must now pass."""
+    usage = Usage()
+
+    async def fill() -> None:
+        nonlocal usage
+        await prefix.measure()
+        if not prefix.ready:
+            with suppress(OSError):  # a faulty disk leaves the answer uncached
+                usage = await folder.fill(strict=prefix.record.error is not None, counted=False)
+
+    await ask.answer.unless_ended(fill)
+    return usage
+
+
+def _cut(generation: Generation, options: Options) -> str:
+    """A file has no finish_reason, so an answer that is of no use as it is must fail."""
+    limit = ""
+    if generation.finish_reason == "length":
+        limit = "max_tokens" if len(generation.tokens) >= options.max_tokens else "ctx_size"
+    reached = f"reached {limit or 'a stop'}"
+    if generation.reply.is_reasoning:
+        raise Failed(f"the reply {reached} inside its reasoning, so there is no answer")
+    if generation.is_malformed:
+        form = "grammar" if options.json_schema is None else "json_schema"
+        raise Failed(f"the answer {reached} before it was whole by its {form}")
+    return limit

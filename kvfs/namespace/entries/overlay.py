@@ -1,0 +1,68 @@
+"""The daemon's names, which lie over the user's in a directory."""
+
+from kvfs import names
+from kvfs.files.tree import Tree
+from kvfs.namespace.asks import Asks
+from kvfs.namespace.copying import TOOLS
+from kvfs.namespace.entries.base import Entry
+from kvfs.namespace.entries.chunks import ChunkDirectory
+from kvfs.namespace.entries.control import Control
+from kvfs.namespace.entries.derived import CopiedReport, Derived, Place, Report, SourcelessStatus
+from kvfs.namespace.entries.pending import PendingAnswer
+from kvfs.namespace.entries.state_file import StateFile
+from kvfs.namespace.folder import Folder
+from kvfs.namespace.folders import Folders
+from kvfs.namespace.reports import Reports
+from kvfs.processes import Caller
+from kvfs.store.keys import Fingerprint
+from kvfs.store.store import Store
+
+
+class Overlay:
+    def __init__(
+        self,
+        tree: Tree,
+        store: Store,
+        fingerprint: Fingerprint,
+        folders: Folders,
+        asks: Asks,
+        reports: Reports,
+    ) -> None:
+        self._tree, self._store, self._fingerprint = tree, store, fingerprint
+        self._folders, self._asks, self._reports = folders, asks, reports
+
+    def lookup(self, folder: Folder, name: str, caller: Caller) -> Entry | None:
+        """What a caller sees under a name that no file of a user's has."""
+        if ask := folder.asks.get(name):
+            pending = PendingAnswer(self._folders, self._asks, folder, ask)
+            return None if pending.is_hidden_from(caller) else pending
+        entry = self.reserved(folder, name)
+        if entry is None and name == names.STATUS and folder.sourceless_asks:
+            entry = SourcelessStatus(self._place(folder), name, self._reports)
+        if entry is None or not folder.copy.hides_anything:
+            return entry
+        pid, program = caller.process
+        if folder.copy.hides(name, pid):
+            return None
+        checks = isinstance(entry, Report) and program in TOOLS and folder.copy.includes(pid)
+        if checks and (data := folder.displaced.latest(name)) is not None:
+            return CopiedReport(self._place(folder), name, data)
+        return entry
+
+    def reserved(self, folder: Folder, name: str) -> Derived | ChunkDirectory | None:
+        """What has a name here, whether or not it is hidden."""
+        if name in names.IN_CONTROL and folder.is_control:
+            return Control(self._place(folder), name, self._reports, self._store)
+        if name == names.CHUNKS and (folder.prefix or folder.intake):
+            return self.chunks(folder)
+        if name in names.REPORTS and folder.prefix:
+            return Report(self._place(folder), name, self._reports)
+        if name == names.STATE and folder.prefix:
+            return StateFile(self._place(folder), self._store)
+        return None
+
+    def chunks(self, folder: Folder) -> ChunkDirectory:
+        return ChunkDirectory(self._place(folder), self._store, self._fingerprint)
+
+    def _place(self, folder: Folder) -> Place:
+        return Place(self._tree, self._folders, folder)

@@ -1,0 +1,123 @@
+"""What the daemon knows about one directory, besides its prefix."""
+
+from kvfs import names
+from kvfs.errors import Stopped
+from kvfs.files.node import Node
+from kvfs.files.tree import Tree
+from kvfs.models.prompts import Reading
+from kvfs.namespace.ask import Ask
+from kvfs.namespace.copying import Copy
+from kvfs.namespace.displaced import Displaced
+from kvfs.namespace.intake import Intake
+from kvfs.namespace.pairs import Pairs
+from kvfs.prefixes.prefills import Prefill
+from kvfs.prefixes.prefix import Prefix
+from kvfs.prefixes.record import Extent
+from kvfs.prefixes.registry import Prefixes, source_in
+from kvfs.runner.job import Usage
+from kvfs.store.index import Blob
+
+_MOST_PROBLEMS = 200
+
+
+class Folder:
+    def __init__(self, directory: Node, tree: Tree, prefixes: Prefixes) -> None:
+        self.directory = directory
+        self.copy = Copy()
+        self.intake: Intake | None = None
+        self.displaced = Displaced(tree, directory)
+        self.pairs = Pairs()
+        self.asks: dict[str, Ask] = {}  # by the answer's name
+        self.sourceless_asks: dict[str, Node] = {}
+        self.problems: dict[str, str] = {}
+        # The blobs that each thread with chunks/ open has listed. `rm -r` fails if one vanishes.
+        self.listed: dict[int, dict[str, Blob]] = {}
+        self.state_file: tuple[Extent, int] | None = None  # the size that it last came to
+        self._tree, self._prefixes, self._prefills = tree, prefixes, prefixes.prefills
+
+    @property
+    def is_control(self) -> bool:
+        return self.directory.path == names.CONTROL
+
+    @property
+    def source(self) -> Node | None:
+        return source_in(self.directory)
+
+    @property
+    def prefix(self) -> Prefix | None:
+        """It outlasts its source for a moment."""
+        return self._prefixes.get(self.directory)
+
+    @property
+    def live_prefix(self) -> Prefix | None:
+        return self.prefix if self.source else None
+
+    @property
+    def prefill(self) -> Prefill | None:
+        return self._prefills.get(self.prefix)
+
+    @property
+    def held_back(self) -> bool:
+        """Whether a prefill is waiting for a copy to end."""
+        waits = self.copy.going and self.copy.brings_state
+        return waits and bool(self.prefix and not self.prefix.ready)
+
+    def has_judged(self, answer: str) -> bool:
+        """Whether an answer's ask is here, and waits for nothing."""
+        name = names.ask_name(answer)
+        waits = answer in self.asks or name in self.sourceless_asks
+        return name in self.directory.children and not waits
+
+    def set_problem(self, name: str, problem: str | None) -> None:
+        """Set or clear a line of `status`."""
+        self.problems.pop(name, None)
+        if problem:
+            self.problems[name] = problem
+            if len(self.problems) > _MOST_PROBLEMS:
+                del self.problems[next(iter(self.problems))]
+
+    def linger(self) -> None:
+        if self.prefix:
+            self._prefixes.linger(self.prefix)
+
+    async def fill(self, *, strict: bool = True, counted: bool = True) -> Usage:
+        if self.prefix is None:
+            raise Stopped("the source was removed")
+        return await self._prefills.fill(self.prefix, strict=strict, counted=counted)
+
+    def prefill_soon(self, *, unattended: bool = True) -> None:
+        self._prefills.start_soon(self.live_prefix, unattended=unattended)
+
+    async def take_in(self) -> None:
+        """Match the blobs that have been copied in with the source, if there is one yet.
+
+        A chunks directory without a source stays, for the source that may yet come.
+        """
+        if prefix := self.live_prefix:
+            reading = await prefix.read() if self.intake or not prefix.measured else None
+            if self.intake and isinstance(reading, Reading) and not prefix.gone:
+                self.intake.hand_over(prefix, reading)
+            if self.intake and not (self.intake.busy or self.copy.going):
+                self.close_intake()
+
+    def close_intake(self) -> None:
+        if self.intake:
+            self.intake.close()
+            self.intake = None
+
+    def complete_copy(self, prefix: Prefix) -> None:
+        """The copier is done: compute whatever it did not bring."""
+        if prefix.ready:
+            prefix.record_use(Usage(reused_tokens=prefix.record.tokens))
+            prefix.record.was_ready = True
+            prefix.share()
+        elif not self._tree.open[prefix.source].rewriters:
+            self.prefill_soon()
+        self._prefills.settled.ring()
+
+    async def until_current(self, pid: int) -> None:
+        """Wait for a prefill that nobody else is waiting for, so that no report is stale."""
+        if not self.copy.includes(pid):
+            await self._prefills.settled.until(
+                lambda: not (self.held_back or (self.prefill and self.prefill.unattended))
+            )

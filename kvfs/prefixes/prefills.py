@@ -1,0 +1,145 @@
+"""Computing what prefixes lack. Each has at most one prefill, which any number may wait for."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import trio
+
+from kvfs.bell import Bell
+from kvfs.errors import KvfsError, Stopped, describe
+from kvfs.files.tree import Tree
+from kvfs.models.prompts import Reading
+from kvfs.prefixes.prefix import Prefix
+from kvfs.runner.job import Job, Usage
+from kvfs.tasks import Tasks
+
+_SLOWEST_READER_SECONDS = 1
+
+
+@dataclass(eq=False)
+class Prefill:
+    strict: bool = True
+    # Nobody has to wait for it, so it goes on when those who do are interrupted.
+    unattended: bool = False
+    # It only tidies up once an HTTP reply has left, whose last checkpoint is then in `marks`.
+    reply_left: trio.Event | None = None
+    marks: Sequence[int] = ()
+    # Whether it is a request of its own in the hit rate, or a part of another.
+    counted: bool = True
+
+    started: float = field(default_factory=time.monotonic)
+    job: Job | None = None
+    waiters: int = 0
+    stopped: bool = False
+    error: Exception | None = None
+    done: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def patient(self) -> bool:
+        return self.reply_left is not None
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self.job:
+            self.job.cancel()
+
+
+class Prefills:
+    def __init__(self, tree: Tree, tasks: Tasks, ended: Callable[[Prefix], object]) -> None:
+        self.settled = Bell()  # rung whenever one ends
+        self._tree, self._tasks, self._ended = tree, tasks, ended
+        self._running: dict[Prefix, Prefill] = {}
+
+    def get(self, prefix: Prefix | None) -> Prefill | None:
+        return self._running.get(prefix) if prefix else None
+
+    def start(self, prefix: Prefix, prefill: Prefill) -> Prefill:
+        """Start a prefill, unless one of the same text is running."""
+        if (earlier := self.get(prefix)) and not earlier.stopped:
+            earlier.unattended |= prefill.unattended
+            return earlier
+        self._running[prefix] = prefill
+        self._tasks.spawn(self._run, prefix, prefill, earlier)
+        return prefill
+
+    def start_soon(self, prefix: Prefix | None, *, unattended: bool = True) -> None:
+        if prefix and not self._tasks.stopping:
+            self.start(prefix, Prefill(unattended=unattended))
+
+    async def fill(self, prefix: Prefix, *, strict: bool = True, counted: bool = True) -> Usage:
+        """Prefill and wait. If cancelled, this stops work that nobody else wants."""
+        while prefix.has_source and not self._tasks.stopping:
+            prefill = self.start(prefix, Prefill(strict, counted=counted))
+            prefill.waiters += 1
+            try:
+                await prefill.done.wait()
+            finally:
+                prefill.waiters -= 1
+                if not (prefill.done.is_set() or prefill.waiters or prefill.unattended):
+                    prefill.stop()
+            if not prefill.stopped:
+                if prefill.error:
+                    raise prefill.error
+                assert prefill.job is not None
+                return prefill.job.usage
+        raise Stopped("the source was removed, or kvfs is stopping")
+
+    def stop(self, prefix: Prefix) -> None:
+        if prefill := self.get(prefix):
+            prefill.stop()
+
+    def stop_all(self) -> None:
+        """Except those that store a finished reply."""
+        for prefill in self._running.values():
+            if not prefill.patient:
+                prefill.stop()
+
+    async def _run(self, prefix: Prefix, prefill: Prefill, earlier: Prefill | None) -> None:
+        try:
+            if prefill.reply_left:  # until then it would take the interpreter and the cores
+                with trio.move_on_after(_SLOWEST_READER_SECONDS):
+                    await prefill.reply_left.wait()
+            if earlier:
+                await earlier.done.wait()
+            if not prefix.measured:  # it may have been appended to under another model
+                prefix.keep_old_text()
+            reading = await prefix.read()
+            if isinstance(reading, KvfsError):
+                raise reading
+            if not prefill.stopped:
+                await _compute(prefix, prefill, reading)
+        except Exception as error:
+            prefill.error = error
+            if not prefill.stopped:
+                prefix.record.error = describe(error)
+            if not isinstance(error, KvfsError | OSError):
+                raise
+        finally:
+            prefix.save()
+            prefix.share()
+            if not prefill.patient:
+                await self._tree.try_commit()
+            if self.get(prefix) is prefill:
+                del self._running[prefix]
+            self._ended(prefix)
+            prefill.done.set()
+            self.settled.ring()
+
+
+async def _compute(prefix: Prefix, prefill: Prefill, reading: Reading) -> None:
+    record, request = prefix.record, prefix.request(reading)
+    request = replace(
+        request,
+        strict=prefill.strict,
+        patient=prefill.patient,
+        counted=prefill.counted,
+        marks=[*request.marks, *prefill.marks],
+    )
+    record.error, prefill.job = None, prefix.model.runner.submit(request)
+    try:
+        await prefill.job.wait()
+    finally:
+        if not prefill.patient and record.source == prefix.extent:
+            prefix.record_use(prefill.job.usage)
+    record.was_ready = prefix.ready

@@ -1,0 +1,152 @@
+"""Every prefix. They follow the tree: one comes with its source, and goes a while after it."""
+
+import math
+import stat
+from collections.abc import Iterator
+from functools import partial
+
+import trio
+
+from kvfs.files.node import Node
+from kvfs.files.tree import Change, Tree
+from kvfs.models.model import Model
+from kvfs.names import CHUNKS, PIN, SOURCES
+from kvfs.prefixes.prefills import Prefills
+from kvfs.prefixes.prefix import Prefix
+from kvfs.prefixes.record import Extent
+from kvfs.store.store import Store
+from kvfs.tasks import Tasks
+
+# Editors remove a file to save it, and scripts cut one short to write it in parts.
+LINGER_SECONDS = 3.0
+
+
+def source_in(directory: Node) -> Node | None:
+    files = filter(None, map(directory.children.get, SOURCES))
+    return next((file for file in files if stat.S_ISREG(file.access.mode)), None)
+
+
+def text_of(source: Node | None) -> tuple[str, Extent] | None:
+    return (source.name, Extent(source.size, source.digest)) if source else None
+
+
+class Prefixes:
+    def __init__(self, tree: Tree, store: Store, model: Model, tasks: Tasks) -> None:
+        self.prefills = Prefills(tree, tasks, self._rest)
+        self._tree, self._store, self._model, self._tasks = tree, store, model, tasks
+        self._prefixes: dict[Node, Prefix] = {}
+        self._texts: dict[Prefix, tuple[str, Extent] | None] = {}
+        # Those that keep an old text's state, and until when at the least if they linger.
+        # That time is infinite until the change is over.
+        self._restless: dict[Prefix, float | None] = {}
+        self._copied_into: set[Node] = set()
+        notes = tree.stored_notes()
+        for node in tree.root.walk():
+            if source := source_in(node):
+                self._add(source, notes.get(node.id, b""))
+            elif node.id in notes:
+                tree.annotate(node, bytes)  # its source went just before a crash
+        store.sweep()
+        tree.follow(self._follow)
+
+    def __iter__(self) -> Iterator[Prefix]:
+        return (prefix for prefix in self._prefixes.values() if prefix.has_source)
+
+    def get(self, directory: Node) -> Prefix | None:
+        """It may have just lost its source."""
+        return self._prefixes.get(directory)
+
+    def below(self, directory: Node) -> list[Prefix]:
+        return [p for p in map(self._prefixes.get, directory.walk()) if p and p.has_source]
+
+    def linger(self, prefix: Prefix) -> None:
+        """Keep the old text's state for a while after the source has come to rest."""
+        self._restless[prefix] = trio.current_time() + LINGER_SECONDS
+        self._rest_soon(prefix)
+
+    def set_copying(self, directory: Node, copying: bool) -> None:
+        """While a copy goes on, it may bring the old text back."""
+        (self._copied_into.add if copying else self._copied_into.discard)(directory)
+        if not copying and (prefix := self.get(directory)):
+            self._rest_soon(prefix)
+
+    def stop_lingering(self) -> None:
+        for prefix in list(self._restless):
+            self._restless[prefix] = None
+            self._rest(prefix)
+
+    async def wind_up(self) -> None:
+        """At shutdown, record the keys of every changed source so that its state is kept."""
+        for prefix in list(self._restless):
+            await prefix.measure()
+        self._copied_into.clear()
+        self.stop_lingering()
+
+    def _add(self, source: Node, note: bytes = b"") -> Prefix:
+        prefix = Prefix(source, note, self._tree, self._store, self._model)
+        self._prefixes[prefix.directory], self._texts[prefix] = prefix, text_of(source)
+        return prefix
+
+    def _follow(self, change: Change) -> None:
+        directory, name, node, relinked = change
+        if node and node.is_directory and relinked:
+            if node.exists:
+                for prefix in self.below(node):
+                    prefix.share()  # it may have left /auto
+            elif node in self._prefixes:
+                self._discard(self._prefixes[node])
+        elif name in SOURCES and directory.exists:
+            self._follow_source(directory)
+        elif name == PIN and directory in self._prefixes:
+            self._prefixes[directory].repin()
+
+    def _follow_source(self, directory: Node) -> None:
+        source, prefix = source_in(directory), self.get(directory)
+        if prefix is None:
+            if source:
+                self._restless[self._add(source)] = None
+            return
+        old, self._texts[prefix] = self._texts[prefix], text_of(source)
+        if source is None:
+            self.prefills.stop(prefix)
+            if old:
+                self.linger(prefix)
+        elif old != self._texts[prefix] or source is not prefix.source:
+            prefix.rewritten(source)
+            self._restless.setdefault(prefix, None)
+            if not prefix.measured:
+                self.prefills.stop(prefix)
+        self._rest_soon(prefix)
+
+    def _rest_soon(self, prefix: Prefix) -> None:
+        """Not now, since whoever has changed the source may be about to prefill it."""
+        if prefix in self._restless:
+            self._tasks.at(0, partial(self._rest, prefix))
+
+    def _rest(self, prefix: Prefix) -> None:
+        """Let go of what was kept for a change, if that is over."""
+        if prefix.gone:
+            return
+        until, now = self._restless.get(prefix), trio.current_time()
+        busy = self.prefills.get(prefix) or prefix.is_being_edited
+        if prefix.has_source and (busy or prefix.directory in self._copied_into):
+            self._restless[prefix] = until and math.inf
+            return
+        if until == math.inf:
+            until = self._restless[prefix] = now + LINGER_SECONDS
+        if until and now < until:
+            self._tasks.at(until, partial(self._rest, prefix))
+        elif prefix.has_source:
+            if prefix.measured:  # or else its keys are recorded at shutdown
+                self._restless.pop(prefix, None)
+            prefix.forget_old_text()
+        else:
+            self._discard(prefix)
+
+    def _discard(self, prefix: Prefix) -> None:
+        self.prefills.stop(prefix)
+        prefix.discard()
+        del self._prefixes[prefix.directory], self._texts[prefix]
+        self._restless.pop(prefix, None)
+        self.prefills.settled.ring()
+        self._tree.tell(Change(prefix.directory, CHUNKS, None, relinked=True))

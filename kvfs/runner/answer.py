@@ -1,0 +1,70 @@
+"""An answer in the making, as asks and HTTP requests both see it."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from kvfs.bell import Bell
+from kvfs.chat.reply import Part, Reply
+from kvfs.errors import Stopped
+from kvfs.runner.job import Job, Usage
+
+
+class Answer:
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.done = False
+        self.error: Exception | None = None
+        self.dismissed = trio.Event()  # its reader has all of it, or has left
+        self._changed = Bell()
+        self._preparing = trio.CancelScope()
+
+    @property
+    def reply(self) -> Reply:
+        assert self.job is not None and self.job.request.generation is not None
+        return self.job.request.generation.reply
+
+    @property
+    def usage(self) -> Usage:
+        assert self.job is not None
+        return self.job.usage
+
+    @property
+    def prompt_tokens(self) -> int:
+        assert self.job is not None
+        return len(self.job.chain)
+
+    def attach(self, job: Job) -> None:
+        self.job = job
+        job.progressed = self._changed
+
+    async def parts_after(self, count: int) -> list[Part]:
+        """Wait for more than `count` parts. An empty list is the end."""
+        await self._changed.until(lambda: self.done or (self.job and self.reply.parts[count:]))
+        if self.error:
+            raise self.error
+        return self.reply.parts[count:] if self.job else []
+
+    async def wait(self) -> None:
+        await self._changed.until(lambda: self.done)
+        if self.error:
+            raise self.error
+
+    async def unless_ended(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do something for this answer's sake, and give it up if the answer ends meanwhile."""
+        if not self.done:
+            with trio.CancelScope() as self._preparing:
+                await work()
+
+    def end(self, error: Exception | None = None) -> None:
+        """Tell the readers. With an error, this also stops the work."""
+        if not self.done:
+            self.done, self.error = True, error
+            self._changed.ring()
+            self._preparing.cancel()
+            if error and self.job:
+                self.job.cancel()
+
+    def dismiss(self) -> None:
+        self.dismissed.set()
+        self.end(Stopped("it was interrupted"))
