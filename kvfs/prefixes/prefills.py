@@ -97,7 +97,7 @@ class Prefills:
 
     async def _run(self, prefix: Prefix, prefill: Prefill, earlier: Prefill | None) -> None:
         try:
-            if prefill.reply_left:  # until then it would take the interpreter and the cores
+            if prefill.reply_left is not None:  # until then it would take the interpreter
                 with trio.move_on_after(_SLOWEST_READER_SECONDS):
                     await prefill.reply_left.wait()
             if earlier:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmark import agent, crowd, moving, prefill, serving
+from benchmark import agent, crowd, moving, prefill, responsiveness, serving
 from benchmark.chart import chart
 from benchmark.common import Bench
 from harness import BUILD
@@ -26,11 +26,11 @@ MEASUREMENTS = {
         ),
         *(prefill.cold_prefill, prefill.disk, prefill.remote),
         *(moving.restore, moving.copies, moving.memory),
-        *(crowd.crowd, crowd.conversations),
+        *(crowd.crowd, crowd.conversations, responsiveness.responsiveness),
     )
 }
 # These fill their model's context or the memory already, or have no size.
-_FIXED = {"agent", "overhead", "memory", "interrupt"}
+_FIXED = {"agent", "overhead", "memory", "interrupt", "responsiveness"}
 _FORMS = {
     "lead": ("{:.2f}x", "at least {:g}x"),
     "within": ("{:.2f}x the cost", "at most {:g}x"),

@@ -80,7 +80,9 @@ class Bench:
 
     @cached_property
     def http(self):
-        return httpx.Client(timeout=3600, limits=httpx.Limits(max_keepalive_connections=0))
+        return httpx.Client(
+            timeout=3600, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        )
 
     def stream(self, url, **request):
         """Returns the seconds to the first token, the text, and the last chunk."""

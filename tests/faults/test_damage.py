@@ -169,3 +169,20 @@ def test_a_cache_directory_of_format_1_opens_whole(mount, tmp_path):
     (conversation,) = (m / "auto").iterdir()
     history = [turn("user", "Hello"), turn("assistant", "Hi"), turn("user", "?")]
     assert m.cold.agrees(chatml(history), m.ask(conversation, "?", max_tokens=32))
+
+
+def test_an_export_and_a_remote_of_format_1_need_nothing_computed(mount, tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    export, remote = fixtures / "format-1-export", fixtures / "format-1-remote"
+    importing = mount("tiny-hybrid-conv")
+    fetching = mount("tiny-hybrid-conv", "--remote", f"file://{remote}", "--remote-read-only")
+    importing.sh(f"cp -r {export} a")
+    fetching.write("a", text(20, 1))
+    (made_by,) = os.listdir(remote)
+    usable = made_by in (importing / ".kvfs/model.json").read_text()
+    for m in importing, fetching:
+        m.settle()
+        assert (m.stat("computed_tokens"), m.stat("generated_tokens")) == (0 if usable else 20, 0)
+    assert sorted(os.listdir(importing / "a")) == sorted(os.listdir(export))
+    assert (importing / "a/answer").read_bytes() == (export / "answer").read_bytes()
+    fetching.assert_answers("a", text(20, 1))

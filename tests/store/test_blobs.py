@@ -15,7 +15,7 @@ def blob(store):
 
 
 def adopt(store, hold, data, piece=7):
-    with closing(Incoming(store, "000000.kv", hold)) as incoming:
+    with closing(Incoming(store, store.fingerprint, "000000.kv", hold)) as incoming:
         for start in range(0, len(data), piece):
             incoming.feed(data[start : start + piece])
         return incoming.finish()

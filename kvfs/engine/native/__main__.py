@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -40,7 +41,10 @@ def _main(role: str, daemon: int, note: int, *lines: int) -> None:
     Path("/proc/self/comm").write_text(f"kvfs-{role}")
     # Only the bindings are used. The package's own start takes three times as long, and 20 MB.
     if spec := importlib.util.find_spec("llama_cpp"):
-        sys.modules.setdefault("llama_cpp", importlib.util.module_from_spec(spec))
+        package = sys.modules.setdefault("llama_cpp", importlib.util.module_from_spec(spec))
+        vars(package)["__getattr__"] = partial(
+            getattr, importlib.import_module("llama_cpp.llama_cpp")
+        )
 
     if role == "engine":
         from kvfs.engine.native.worker import Worker
