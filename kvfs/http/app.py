@@ -1,5 +1,6 @@
 """The routes."""
 
+import sys
 from typing import Any, TypeVar
 
 import trio
@@ -11,12 +12,11 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from kvfs.conversations.auto import Conversations
-from kvfs.errors import KvfsError, TooLarge
+from kvfs.errors import BadInput, KvfsError, TooLarge
 from kvfs.http.failures import error_response
 from kvfs.http.requests import ChatRequest, CompletionRequest, Request
 from kvfs.http.responses import AnswerResponse
 from kvfs.http.shapes import ChatCompletion, Completion
-from kvfs.inputs import check, read_json, read_text
 from kvfs.names import MAX_FILE_BYTES
 from kvfs.namespace.reports import Reports
 from kvfs.sizes import MIB, format_size
@@ -24,6 +24,7 @@ from kvfs.sizes import MIB, format_size
 Body = TypeVar("Body", bound=Request)
 
 _SMALL_BODY_BYTES = MIB  # takes less time to parse than is worth a thread
+_MANY_VALUES = 1_000_000
 _GAUGES = {
     "quota_bytes",
     "used_bytes",
@@ -86,11 +87,13 @@ async def _read(http: HttpRequest, shape: type[Body]) -> Body:
         body += piece
         if len(body) > MAX_FILE_BYTES:
             raise too_large
-
-    def parse() -> Body:
-        return check(shape, read_json(read_text(bytes(body), "request"), "request"), "request")
-
-    return parse() if len(body) < _SMALL_BODY_BYTES else await trio.to_thread.run_sync(parse)
+    if len(body) < _SMALL_BODY_BYTES:
+        return shape.parse(bytes(body))
+    if body.count(b",") > _MANY_VALUES:
+        command = [sys.executable, "-P", "-m", "kvfs.http.screening", shape.__name__]
+        if fault := (await trio.run_process(command, stdin=body, capture_stdout=True)).stdout:
+            raise BadInput(fault.decode())
+    return await trio.to_thread.run_sync(shape.parse, bytes(body))
 
 
 def _prometheus(stats: dict[str, Any]) -> str:

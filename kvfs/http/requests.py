@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from kvfs.chat.messages import Conversation
 from kvfs.errors import BadInput
-from kvfs.inputs import Many, check, without_nulls
+from kvfs.inputs import Many, check, read_json, read_text, without_nulls
 from kvfs.models.prompts import ToolUse
 from kvfs.options import Options
 
@@ -48,6 +48,10 @@ class Request(BaseModel):
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: int | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        return check(cls, read_json(read_text(body, "request"), "request"), "request")
 
     @model_validator(mode="before")
     @classmethod

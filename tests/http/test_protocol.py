@@ -174,7 +174,7 @@ def test_a_closed_connection_gives_its_descriptor_back(serve):
 
 def test_a_million_errors_cost_no_more_than_one(serve):
     m = serve()
-    before, many = m.memory(), range(1_000_000)
+    before, many = m.memory(), range(1_100_000)
     for path, body in [
         ("completions", {"prompt": [-1 for _ in many]}),
         ("completions", {"prompt": "a", "logit_bias": dict.fromkeys(many, 999)}),
