@@ -14,13 +14,15 @@ from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from kvfs.engine.messages import NUDGE_OFFSET
 from kvfs.errors import Failed
 
 JEMALLOC = "libjemalloc.so.2"
 _CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 # OpenMP's threads wait for each other at every barrier by spinning, for milliseconds. If another
-# program has taken a core, the one that they wait for cannot run meanwhile.
-_SPINS_BEFORE_SLEEPING = "300"
+# program has taken a core, the one that they wait for cannot run meanwhile. Fewer spins than
+# these slow a quiet machine, and more slow the tenth of a second until `Pace` has noticed.
+_SPINS_BEFORE_SLEEPING = "10000"
 # The kernel kills a child when the thread that started it ends, so one lasting thread starts all.
 _starter = ThreadPoolExecutor(1, "starter")
 
@@ -84,6 +86,12 @@ class Child:
             raise error
         return result
 
+    def nudge(self) -> None:
+        """Ask it to answer the present call soon."""
+        with self._dying:
+            if self._death is None:
+                os.pwrite(self._note, b"\1", NUDGE_OFFSET)
+
     def close(self) -> None:
         """It keeps nothing that is not stored, so it is simply killed."""
         self._end()
@@ -98,7 +106,7 @@ class Child:
         with self._dying:
             if self._death is None:
                 self._process.kill()  # one that is already ending keeps its own status
-                self._death = self._process.wait(), os.pread(self._note, 256, 0)
+                self._death = self._process.wait(), os.pread(self._note, NUDGE_OFFSET, 0)
                 os.close(self._note)
             return self._death
 

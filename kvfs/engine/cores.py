@@ -1,9 +1,11 @@
 """How many threads to compute with. They go in lockstep, so one slow thread slows all."""
 
 import os
+import time
 from collections.abc import Iterator, Set
 from pathlib import Path
 
+_WINDOW_SECONDS = 0.1  # the kernel counts in hundredths
 _CPUS = "sys/devices/system/cpu"
 
 
@@ -16,6 +18,34 @@ def usable_cores(cpus: Set[int] | None = None, root: Path = Path("/")) -> int:
     strong = strong - _listed(_read(root / "sys/devices/cpu_atom/cpus")) or strong
     cores = {_read(root / _CPUS / f"cpu{cpu}/topology/core_cpus_list") or cpu for cpu in strong}
     return max(1, min([len(cores), *_quotas(root)]))
+
+
+class Pace:
+    """How many of `most` threads would each have a processor to itself now."""
+
+    def __init__(self, most: int) -> None:
+        self._most = self._threads = most
+        self._cpus = {f"cpu{cpu}" for cpu in os.sched_getaffinity(0)}
+        self._last = time.monotonic(), self._others_seconds()
+
+    def threads(self) -> int:
+        if self._most > 1 and (elapsed := time.monotonic() - self._last[0]) >= _WINDOW_SECONDS:
+            before, self._last = self._last, (time.monotonic(), self._others_seconds())
+            self._threads = threads_beside(
+                (self._last[1] - before[1]) / elapsed, len(self._cpus), self._most
+            )
+        return self._threads
+
+    def _others_seconds(self) -> float:
+        """The time that other programs have had on our processors."""
+        rows = (line.split() for line in _read(Path("/proc/stat")).splitlines())
+        ticks = sum(sum(map(int, row[1:4])) for row in rows if row[0] in self._cpus)
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
+def threads_beside(others: float, cpus: int, most: int) -> int:
+    """`others` is how many processors other programs keep busy. Half is ours however many."""
+    return max(min(round(cpus - others), most), (most + 1) // 2)
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -105,6 +105,10 @@ class Engine:
     async def until_dead(self) -> None:
         await trio.lowlevel.wait_readable(self._child.lifeline)
 
+    def nudge(self) -> None:
+        """Cut a run of generated tokens short."""
+        self._child.nudge()
+
     def capture(self, sequence: int, label: Label) -> Capture:
         return Capture(self._child, sequence, self.fingerprint, label)
 

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvfs.errors import Failed
+from kvfs.errors import Failed, KvfsError
 
 if TYPE_CHECKING:  # the tokenizer's process has no other use for numpy
     from kvfs.tokens import Tokens
 
 # The CPU's tiled attention starts at this many tokens.
 TILE = 64
+# A child shares a small file with the daemon: the key of the blob that it is loading, then a flag.
+NUDGE_OFFSET = 20
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,11 @@ class Span(NamedTuple):
 class Drawn(NamedTuple):
     token: int
     may_end: bool  # whether the text so far is whole by its grammar or schema
+
+
+class Decoded(NamedTuple):
+    rounds: list[list[Drawn | KvfsError]]  # a draw that fails ends its own generation alone
+    seconds: float
 
 
 class NoRoom(Exception):

@@ -33,8 +33,15 @@ class Generation:
         self._scanner = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+    @property
+    def unchecked(self) -> int:
+        """How many tokens may be drawn unseen. Any might complete a stop string."""
+        return 1 if self._stops else self._limit - len(self.tokens)
+
     def advance(self, drawn: Drawn | KvfsError) -> None:
         """A failure here ends this answer alone, since the context is none the worse for it."""
+        if self.finish_reason:
+            return
         try:
             if isinstance(drawn, KvfsError):
                 raise drawn

@@ -49,6 +49,8 @@ class Scheduler:
         task.last_step = self._counts.engine_steps
         self.waiting.append(task)
         self._arrived = True
+        if self.running:
+            self._engine.nudge()
         self._changed.ring()
         await task.done.wait()
         await self._saver.drain(task)
@@ -180,7 +182,7 @@ class Scheduler:
                 await self._engine.run(self._stepper.prefill, tasks[0], most)
                 self._generation_credit = time.perf_counter() - started
             else:
-                await self._engine.run(self._stepper.generate, tasks, lambda: self._arrived)
+                await self._engine.run(self._stepper.generate, tasks)
                 self._generation_credit -= time.perf_counter() - started
         except NoRoom:
             await self._free_cells()

@@ -1,6 +1,6 @@
 import pytest
 
-from kvfs.engine.cores import usable_cores
+from kvfs.engine.cores import threads_beside, usable_cores
 
 CPU = "sys/devices/system/cpu"
 PAIRS = {
@@ -38,3 +38,8 @@ def test_the_default_is_the_strong_cores_within_the_quota(tmp_path, files, cpus,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert usable_cores(set(cpus), tmp_path) == cores
+
+
+def test_threads_make_room_for_other_programs_down_to_half():
+    assert [threads_beside(others, 2, 2) for others in (0.1, 0.7, 2)] == [2, 1, 1]
+    assert [threads_beside(others, 16, 8) for others in (1, 8, 10, 16)] == [8, 8, 6, 4]

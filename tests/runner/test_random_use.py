@@ -53,6 +53,9 @@ class InThisProcess(Child):
     def line(self, number=0):
         return self.worker
 
+    def nudge(self):
+        pass
+
     def close(self):
         for fd in self.note, self.lifeline, self.held:
             os.close(fd)

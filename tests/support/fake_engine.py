@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import trio
 
-from kvfs.engine.messages import Drawn, Facts
+from kvfs.engine.messages import Decoded, Drawn, Facts
 from kvfs.engine.settings import Layout, Mode, Settings
 from kvfs.store.blob import write_blob
 from kvfs.store.keys import Fingerprint
@@ -70,7 +70,10 @@ class FakeWorker:
             self.cells[sequence] += bytes(map(int, tokens))
             self.decoded += len(tokens)
             drawn += [Drawn(_next_token(self.cells[sequence]), True)] * wants_logits
-        return drawn
+        return Decoded([drawn], 0)
+
+    def generate(self, spans, most):
+        return self.decode(spans, None)
 
     def fork(self, source, target, length):
         self.cells[target] = self.cells[source][:length]
@@ -112,6 +115,9 @@ class FakeEngine:
         state = self.worker.cells[sequence][label.start : label.end]
         write = partial(write_blob, fingerprint=self.fingerprint, label=label, payload=state)
         return SimpleNamespace(size=len(state), write=write, is_held=False)
+
+    def nudge(self):
+        pass
 
     def restart(self):
         self.worker.cells.clear()

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfs.engine.cores import usable_cores
+from kvfs.engine.cores import Pace, usable_cores
 from kvfs.engine.messages import NoRoom, NotANumber, Span
 from kvfs.engine.native.batch import Batch, padding
 from kvfs.engine.native.library import first_error, forget_errors, llama
@@ -44,6 +44,7 @@ class Context:
         params.kv_unified = not whole
         params.swa_full = False
         params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
+        self._pace = Pace(params.n_threads)
         params.flash_attn_type = int(settings.flash_attn)
         params.type_k = CACHE_TYPES[settings.cache_type_k]
         params.type_v = CACHE_TYPES[settings.cache_type_v]
@@ -141,7 +142,8 @@ class Context:
         llama.llama_free(self._handle)
 
     def _decode(self, spans: Sequence[Span]) -> list[Logits]:
-        rows = self._batch.fill(spans)
+        rows, threads = self._batch.fill(spans), self._pace.threads()
+        llama.llama_set_n_threads(self._handle, threads, threads)
         result = llama.llama_decode(self._handle, self._batch.handle)
         self._model.exit_if_changed()
         if result == _NO_CELLS:

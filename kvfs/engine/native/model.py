@@ -64,6 +64,9 @@ class Model:
             self._state_settings,
         )
 
+    def ends_turn(self, token: int) -> bool:
+        return bool(llama.llama_vocab_is_eog(self.vocabulary, token))
+
     def exit_if_changed(self) -> None:
         """The weights are mapped, so whatever was computed after a write to their file is void.
 

@@ -25,7 +25,7 @@ class Sampler:
         bias = options.logit_bias | dict.fromkeys(suppressed, -np.inf)
         self._biased, self._bias = list(bias), np.array(list(bias.values()), np.float32)
         self._constraint = constraint_for(model.vocabulary, options)
-        self._vocabulary, self._end = model.vocabulary, llama.llama_vocab_eos(model.vocabulary)
+        self._ends_turn, self._end = model.ends_turn, llama.llama_vocab_eos(model.vocabulary)
         plain = options.temperature == 0 and not _penalizes(options)
         self._chain = None if plain else _chain(model.vocabulary_size, options)
 
@@ -40,11 +40,7 @@ class Sampler:
                 raise Failed("the grammar or schema allows no next token")
             token = self._choose(logits)
         self.accept(token)
-        if (
-            not self._constraint
-            or self._end < 0
-            or llama.llama_vocab_is_eog(self._vocabulary, token)
-        ):
+        if not self._constraint or self._end < 0 or self._ends_turn(token):
             return Drawn(token, True)
         return Drawn(token, self._constraint.allows(self._end))
 

@@ -3,11 +3,24 @@
 `write` and `release` come on a thread of their own, and everything else on the main one.
 """
 
+import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cachetools import LRUCache
 
-from kvfs.engine.messages import Drawn, Facts, NoRoom, NotANumber, Resumption, Span, Unusable
+from kvfs.engine.messages import (
+    NUDGE_OFFSET,
+    Decoded,
+    Drawn,
+    Facts,
+    NoRoom,
+    NotANumber,
+    Resumption,
+    Span,
+    Unusable,
+)
 from kvfs.engine.native.context import Context, Logits
 from kvfs.engine.native.model import Model
 from kvfs.engine.native.probe import probe
@@ -19,6 +32,9 @@ from kvfs.store.blob import write_blob
 from kvfs.store.disk import BlobFile, Disk
 from kvfs.store.keys import Fingerprint, Kind, Label
 from kvfs.tokens import Tokens
+
+# A round trip for every token would slow a fast model, so they go out this often.
+_BURST_SECONDS = 0.04
 
 
 class Worker:
@@ -45,16 +61,32 @@ class Worker:
 
     # Computing
 
-    def decode(self, spans: Sequence[Span], resumes: Resumption | None) -> list[Drawn | KvfsError]:
-        """Draws a token for each span that wants logits. `resumes` is for the first span.
-
-        A draw that fails ends its own generation alone, so that error is returned.
-        """
+    def decode(self, spans: Sequence[Span], resumes: Resumption | None) -> Decoded:
+        """Draws a token for each span that wants logits. `resumes` is for the first span."""
+        started = time.perf_counter()
         rows = self._context.decode(spans)
+        seconds = time.perf_counter() - started
         if resumes:
             self._drawing[spans[0].sequence] = self._sampler(resumes)
         drawing = (self._drawing[span.sequence] for span in spans if span.wants_logits)
-        return list(map(_draw, drawing, rows))
+        return Decoded([list(map(_draw, drawing, rows))], seconds)
+
+    def generate(self, spans: Sequence[Span], most: int) -> Decoded:
+        """Go on from each span's one token, until one ends or a short while has passed."""
+        deadline = time.perf_counter() + _BURST_SECONDS
+        rounds, seconds = self.decode(spans, None)
+        with suppress(NoRoom):
+            while len(rounds) < most and time.perf_counter() < deadline and not self._is_nudged():
+                tokens = [drawn.token for drawn in rounds[-1] if isinstance(drawn, Drawn)]
+                if len(tokens) < len(spans) or any(map(self._model.ends_turn, tokens)):
+                    break
+                spans = [
+                    Span(s.sequence, s.start + 1, [t], True)
+                    for s, t in zip(spans, tokens, strict=True)
+                ]
+                more = self.decode(spans, None)
+                rounds, seconds = rounds + more.rounds, seconds + more.seconds
+        return Decoded(rounds, seconds)
 
     def fork(self, source: int, target: int, length: int) -> None:
         self._context.fork(source, target, length)
@@ -97,6 +129,11 @@ class Worker:
 
     def save_file(self, sequence: int, tokens: Tokens, path: str) -> None:
         self._context.save_file(sequence, tokens, path)
+
+    def _is_nudged(self) -> bool:
+        if nudged := os.pread(self._note, 1, NUDGE_OFFSET) == b"\1":
+            os.pwrite(self._note, b"\0", NUDGE_OFFSET)
+        return nudged
 
     def _sampler(self, resumes: Resumption) -> Sampler:
         if resumes.serial not in self._samplers:
