@@ -1,6 +1,7 @@
 """Moving stored state: into the context, within the mount, and in and out of it."""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -119,6 +120,27 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
+def _file_pages(pid):
+    """The resident pages of mapped files, as (device, inode, page in the file)."""
+    size, pages = resource.getpagesize(), set()
+    with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/pagemap", "rb") as table:
+        for span, _, offset, device, inode, *_ in map(str.split, maps):
+            if inode != "0":
+                start, end = (int(address, 16) // size for address in span.split("-"))
+                entries = memoryview(os.pread(table.fileno(), 8 * (end - start), 8 * start))
+                for page, entry in enumerate(entries.cast("Q"), int(offset, 16) // size):
+                    if entry >> 61 == 0b101:  # present, not swapped, and the file's own
+                        pages.add((device, inode, page))
+    return pages
+
+
+def _peak_memory(m):
+    """The sum of each process's peak, with a page that several of them map counted once."""
+    pages = [_file_pages(pid) for pid in (m.daemon.pid, *m.children().values())]
+    repeats = sum(map(len, pages)) - len(set().union(*pages))
+    return m.memory() - repeats * resource.getpagesize()
+
+
 def memory(bench):
     def bare(*sizes):
         command = [sys.executable, "-c", _BARE, model_path("smollm2"), *map(str, sizes)]
@@ -127,12 +149,12 @@ def memory(bench):
     with closing(bench.cold("smollm2")) as cold, bench.mount("smollm2", http=True) as m:
         m.write("document", prose(cold, 2048, 0))
         bench.stream(f"{m.url}/v1/completions", prompt=prose(cold, 2048, 1), max_tokens=16)
-        peaks = m.memory() / MIB, bare(8192, bench.threads, 2048)
+        peaks = _peak_memory(m) / MIB, bare(8192, bench.threads, 2048)
     yield Row("Peak memory, prefilling and serving", *peaks, "MiB", "bare context", "limit", 143)
     with imported(bench, TWO_GB_TOKENS, http=True) as (m, _):
         first_token(m, "document", " So")
         assert m.stat("restored_tokens") == TWO_GB_TOKENS
-        peaks = m.memory() / MIB, bare(TWO_GB_TOKENS + 512, bench.threads, 1)
+        peaks = _peak_memory(m) / MIB, bare(TWO_GB_TOKENS + 512, bench.threads, 1)
     yield Row(
         "Peak memory, importing and restoring 2 GB", *peaks, "MiB", "bare context", "limit", 143
     )
