@@ -98,6 +98,21 @@ def test_a_running_answer_resumes_and_an_idle_engine_is_replaced(mount):
     m.assert_answers("a", DOCUMENT, "New:")
 
 
+def test_a_seeded_answer_resumes_with_the_same_draws(mount):
+    m = mount("tiny-dense")
+    m.expected_log = RESTARTED
+    m.write("a", DOCUMENT)
+    # So hot that the logits' noise decides nothing. The grammar makes some tokens draw twice.
+    options = {"seed": 3, "temperature": 100, "grammar": "root ::= [ab]{1500}", "max_tokens": 1600}
+    undisturbed = m.ask("a", "Q:", **options)
+    (m / "a/ask").write_text("Q:")
+    with open(m / "a/answer", "rb", buffering=0) as answer:
+        start = answer.read(1)
+        os.kill(m.stat("engine_pid"), signal.SIGKILL)
+        assert (start + answer.readall()).decode() == undisturbed
+    assert set(undisturbed) == set("ab")
+
+
 def test_no_child_outlives_the_daemon(mount):
     m = mount()
     m.write("a", "text")

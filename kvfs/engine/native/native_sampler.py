@@ -27,5 +27,11 @@ class NativeSampler:
         llama.llama_sampler_apply(self._handle, ctypes.byref(array))
         return candidates, array.selected
 
+    def reseed(self, seed: int) -> None:
+        """Of a chain that ends in a random draw."""
+        last = llama.llama_sampler_chain_n(self._handle) - 1
+        llama.llama_sampler_free(llama.llama_sampler_chain_remove(self._handle, last))
+        llama.llama_sampler_chain_add(self._handle, llama.llama_sampler_init_dist(seed))
+
     def accept(self, token: int) -> None:
         llama.llama_sampler_accept(self._handle, token)

@@ -1,6 +1,7 @@
 """Choosing the next token."""
 
 import ctypes
+import random
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Sampler:
         self._ends_turn, self._end = model.ends_turn, llama.llama_vocab_eos(model.vocabulary)
         plain = options.temperature == 0 and not _penalizes(options)
         self._chain = None if plain else _chain(model.vocabulary_size, options)
+        self._seeds = random.Random(options.seed) if options.temperature else None
 
     def sample(self, logits: Logits) -> Drawn:
         if self._biased:
@@ -49,6 +51,8 @@ class Sampler:
             self._constraint.accept(token)
         if self._chain:
             self._chain.accept(token)
+            if self._seeds:  # so that accepting an answer's tokens again restores its randomness
+                self._chain.reseed(self._seeds.randrange(_RANDOM_SEED))
 
     def _choose(self, logits: Logits) -> int:
         if self._chain is None:
