@@ -1,4 +1,4 @@
-"""`kvfs unmount`."""
+"""`kvfs unmount`. After an upgrade, the daemon that it stops may report less than this one does."""
 
 import os
 import signal
@@ -25,8 +25,8 @@ def unmount(directory: Path, timeout: float) -> None:
         if left := _wait_for(directory, "remote_pending_uploads", "Uploading", deadline):
             message = f"{left} blobs were not uploaded: touch their sources after the next mount"
             click.echo(message, err=True)
-        stats = report(directory, STATS)
-        if stats["pid_namespace"] == pid_namespace():  # or else it stops when it is detached
+        stats, here = report(directory, STATS), pid_namespace()
+        if stats.get("pid_namespace", here) == here:  # or else it stops when it is detached
             with suppress(ProcessLookupError):
                 os.kill(stats["pid"], signal.SIGTERM)
             while not has_ended(stats["pid"]):  # conda's Python has no pidfd to wait on
@@ -45,7 +45,7 @@ def _wait_for(directory: Path, counter: str, activity: str, deadline: float) -> 
     """Wait for one of the daemon's counts to reach zero. Returns what is left."""
 
     def pending() -> int:
-        return int(report(directory, STATS)[counter])
+        return int(report(directory, STATS).get(counter, 0))
 
     if not (left := pending()):
         return 0
