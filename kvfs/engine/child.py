@@ -131,7 +131,7 @@ def _environment(computes: bool) -> dict[str, str]:
 
 @cache
 def jemalloc_helps() -> bool:
-    """It makes a long prefill on the CPU about a fifth faster.
+    """It makes a long prefill on the CPU up to a fifth faster.
 
     llama.cpp keeps its attention tiles in a buffer from `new[]`. The C library aligns that to 16
     bytes, so wide vector loads straddle cache lines unless it is lucky. jemalloc starts every large
