@@ -61,7 +61,6 @@ class Sampling:
 class Resumption(NamedTuple):
     """All that a new engine needs to go on with a generation."""
 
-    serial: int
     sampling: Sampling
     tokens: Sequence[int]
 

@@ -1,7 +1,6 @@
 """One answer being generated: tokens in, text out. It advances on the engine's thread."""
 
 import codecs
-import itertools
 from dataclasses import fields
 
 from kvfs.chat.reply import Reply
@@ -10,8 +9,6 @@ from kvfs.engine.messages import Drawn, Resumption, Sampling
 from kvfs.engine.vocabulary import Vocabulary
 from kvfs.errors import KvfsError
 from kvfs.options import Options
-
-_serials = itertools.count()
 
 
 class Generation:
@@ -24,7 +21,7 @@ class Generation:
         self.is_malformed = False  # it ended before its grammar or schema allowed
         sampling = Sampling(*(getattr(options, field.name) for field in fields(Sampling)))
         vocabulary.check(sampling)
-        self.resumption = Resumption(next(_serials), sampling, self.tokens)
+        self.resumption = Resumption(sampling, self.tokens)
         self._has_schema = options.json_schema is not None
         self._vocabulary = vocabulary
         self._limit = min(options.max_tokens, room)

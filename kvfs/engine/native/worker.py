@@ -8,8 +8,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cachetools import LRUCache
-
 from kvfs.engine.messages import (
     NUDGE_OFFSET,
     Decoded,
@@ -56,8 +54,6 @@ class Worker:
         model = self._model
         self._context = Context(model, mode, model.context_size, model.settings.parallel)
         self._restorer = Restorer(self._context, self._disk, self._note)
-        # By generation, so that one that had to wait for cells goes on with its random numbers.
-        self._samplers: LRUCache[int, Sampler] = LRUCache(4 * self._context.sequences)
 
     # Computing
 
@@ -136,11 +132,10 @@ class Worker:
         return nudged
 
     def _sampler(self, resumes: Resumption) -> Sampler:
-        if resumes.serial not in self._samplers:
-            self._samplers[resumes.serial] = sampler = Sampler(self._model, resumes.sampling)
-            for token in resumes.tokens:
-                sampler.accept(token)
-        return self._samplers[resumes.serial]
+        sampler = Sampler(self._model, resumes.sampling)
+        for token in resumes.tokens:
+            sampler.accept(token)
+        return sampler
 
 
 def _draw(sampler: Sampler, logits: Logits) -> Drawn | KvfsError:
