@@ -1,6 +1,5 @@
 """Running a request, and keeping its conversation in /auto."""
 
-import os
 import re
 import secrets
 import stat
@@ -119,7 +118,7 @@ class Conversations:
         """Write an exchange to its conversation's directory, making one if it is new."""
         tree = self._tree
         auto = tree.root.children.get(AUTO) or tree.create(
-            tree.root, AUTO, _own(stat.S_IFDIR | 0o700)
+            tree.root, AUTO, Access.own(stat.S_IFDIR | 0o700)
         )
         if not auto.is_directory or len(exchange.source) > MAX_FILE_BYTES:
             return None
@@ -128,8 +127,8 @@ class Conversations:
             return None
         with tree.at_once():
             if prefix is None:
-                name, access = _name(exchange.title, auto), _own(stat.S_IFREG | 0o644)
-                directory = tree.create(auto, name, _own(stat.S_IFDIR | 0o755))
+                name, access = _name(exchange.title, auto), Access.own(stat.S_IFREG | 0o644)
+                directory = tree.create(auto, name, Access.own(stat.S_IFDIR | 0o755))
             else:
                 directory, access = prefix.directory, prefix.source.access
                 self._threads.forget(prefix)
@@ -185,10 +184,6 @@ class Conversations:
 def _is_open(prefix: Prefix) -> bool:
     """Whether a prefix is the daemon's to change: in /auto, and not being edited."""
     return prefix.has_source and prefix.in_auto and not prefix.is_being_edited
-
-
-def _own(mode: int) -> Access:
-    return Access(mode, os.getuid(), os.getgid())
 
 
 def _name(title: str, auto: Node) -> str:

@@ -1,9 +1,10 @@
 """A file, symbolic link or directory of a user's."""
 
+import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kvfs.files.database import Content, digest
 
@@ -16,6 +17,11 @@ class Access(NamedTuple):
     mode: int
     uid: int
     gid: int
+
+    @classmethod
+    def own(cls, mode: int) -> Self:
+        """For what the daemon makes itself."""
+        return cls(mode, os.getuid(), os.getgid())
 
 
 @dataclass(eq=False, slots=True)

@@ -59,7 +59,7 @@ class Tree:
             if row.id != ROOT_ID:
                 nodes[row.id].parent = nodes[row.parent]
                 nodes[row.parent].children[nodes[row.id].name] = nodes[row.id]
-        access = Access(stat.S_IFDIR | 0o755, os.getuid(), os.getgid())
+        access = Access.own(stat.S_IFDIR | 0o755)
         self.root = nodes.get(ROOT_ID) or Node(ROOT_ID, "", access, time.time_ns(), 0)
         if not nodes:
             self._mark(self.root)

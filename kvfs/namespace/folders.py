@@ -1,6 +1,5 @@
 """Every directory's `Folder`. What callers do reaches copies, prefixes and asks through here."""
 
-import os
 import stat
 from collections.abc import Callable
 from functools import cache
@@ -31,7 +30,7 @@ class Folders:
         self._copying: set[Folder] = set()
         self._copy_began = Bell()
         if CONTROL not in tree.root.children:
-            tree.create(tree.root, CONTROL, Access(stat.S_IFDIR | 0o755, os.getuid(), os.getgid()))
+            tree.create(tree.root, CONTROL, Access.own(stat.S_IFDIR | 0o755))
         for node in [node for node in tree.root.walk() if node.remark]:
             if node.parent:
                 asks.recover(self[node.parent], node)

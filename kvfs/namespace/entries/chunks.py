@@ -35,7 +35,7 @@ from kvfs.store.index import Blob
 from kvfs.store.keys import Fingerprint, Label
 from kvfs.store.store import Store
 
-_ACCESS = Access(stat.S_IFREG | 0o644, os.getuid(), os.getgid())
+_ACCESS = Access.own(stat.S_IFREG | 0o644)
 
 
 class ChunkFile(Entry):
