@@ -22,7 +22,7 @@ _CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal
 # OpenMP's threads wait for each other at every barrier by spinning, for milliseconds. If another
 # program has taken a core, the one that they wait for cannot run meanwhile. Fewer spins than
 # these slow a quiet machine, and more slow the tenth of a second until `Pace` has noticed.
-_SPINS_BEFORE_SLEEPING = "30000"
+_SPINS_BEFORE_SLEEPING = "100000"
 # The kernel kills a child when the thread that started it ends, so one lasting thread starts all.
 _starter = ThreadPoolExecutor(1, "starter")
 
