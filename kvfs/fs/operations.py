@@ -220,7 +220,9 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def write(self, fh: FileHandleT, off: int, buf: bytes) -> int:
-        self._open[fh].handle.write(off, buf)
+        handle = self._open[fh].handle
+        handle.write(off, buf)
+        await handle.drain()
         return len(buf)
 
     @_handler

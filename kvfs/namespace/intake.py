@@ -14,6 +14,7 @@ from kvfs.store.incoming import Incoming, misnaming
 from kvfs.store.keys import Fingerprint, Label
 from kvfs.store.store import Store
 
+_ZEROS = memoryview(bytes(MIB))
 _ANOTHER_TEXT = "refused: it is the state of another text"
 
 
@@ -63,13 +64,21 @@ class Intake:
                 raise BadBlob("written out of order")
             else:
                 for start in range(arrival.size, offset, MIB):  # a sparse copy skips zeros
-                    arrival.incoming.feed(bytes(min(MIB, offset - start)))
+                    arrival.incoming.feed(_ZEROS[: offset - start])
                 arrival.incoming.feed(data)
         except (BadBlob, OverQuota, OSError) as error:
             self.refuse(arrival, describe(error))
             if not isinstance(error, BadBlob):
                 raise
         arrival.size = max(arrival.size, offset + len(data))
+
+    async def drain(self, arrival: Arrival) -> None:
+        try:
+            if arrival.incoming:
+                await arrival.incoming.drain()
+        except OSError as error:
+            self.refuse(arrival, describe(error))
+            raise
 
     def finish(self, arrival: Arrival) -> None:
         if arrival.incoming is None:

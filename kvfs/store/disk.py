@@ -93,6 +93,7 @@ class Disk:
         """`fill` writes the blob to the path that it is given."""
         with self.temporary() as file:
             fill(file.name)
+            self.flush(file)
             self.publish(file, key)
 
     @contextmanager
@@ -104,12 +105,14 @@ class Disk:
         finally:
             path.unlink(missing_ok=True)
 
-    def publish(self, temporary: BinaryIO, key: Key) -> None:
-        """Turn a temporary file into a blob. No fsync: a torn blob fails its checksum."""
+    def flush(self, temporary: BinaryIO) -> None:
         temporary.flush()
         if not self.page_cache:
             os.fdatasync(temporary.fileno())  # the kernel drops clean pages only
             self.drop_pages(temporary.fileno())
+
+    def publish(self, temporary: BinaryIO, key: Key) -> None:
+        """Turn a flushed temporary file into a blob. No fsync: a torn blob fails its checksum."""
         os.rename(temporary.name, self.path(key))
 
     def is_in_page_cache(self, key: Key, size: int) -> bool:

@@ -1,19 +1,27 @@
 """Adopting a blob that comes from outside, by a copy into the mount or from the remote."""
 
+import os
 from contextlib import ExitStack
 from typing import BinaryIO
 
+import trio
 import xxhash
 
 from kvfs.errors import BadBlob
+from kvfs.sizes import MIB
 from kvfs.store.blob import CHECKSUM_FROM, Bytes, Head, head_is_complete, parse_head
 from kvfs.store.holds import Hold
 from kvfs.store.keys import Fingerprint, Label
 from kvfs.store.store import Store
 
+_WORTH_A_THREAD = 2 * MIB
+
 
 class Incoming:
-    """Takes a blob's bytes in order. Those of a blob that is present are only checked."""
+    """Takes a blob's bytes in order. Those of a blob that is present are only checked.
+
+    What is fed waits in memory, so call `drain` after each piece.
+    """
 
     def __init__(self, store: Store, fingerprint: Fingerprint, name: str, hold: Hold) -> None:
         self.head: Head | None = None
@@ -26,6 +34,8 @@ class Incoming:
         self._checksum = xxhash.xxh3_64()
         self._file: BinaryIO | None = None
         self._resources = ExitStack()
+        self._pieces: list[Bytes] = []
+        self._draining = trio.Lock()
 
     @property
     def complete(self) -> bool:
@@ -45,7 +55,17 @@ class Incoming:
         if self._file is not None:
             # Piece by piece, since the size in the head is not to be trusted before the checksum.
             self._resources.enter_context(self._store.reserve(len(data)))
-            self._file.write(data)
+            self._pieces.append(data)
+
+    async def drain(self) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._draining:
+                waiting = sum(map(len, self._pieces))
+                if self._file and waiting >= (1 if self.complete else _WORTH_A_THREAD):
+                    pieces, self._pieces = self._pieces, []
+                    # A descriptor of its own, since `close` may come meanwhile.
+                    with open(os.dup(self._file.fileno()), "ab") as file:
+                        await trio.to_thread.run_sync(self._write, file, pieces)
 
     def finish(self) -> Head:
         head = self.head or parse_head(self._start)
@@ -61,6 +81,10 @@ class Incoming:
     def close(self) -> None:
         self._file = None
         self._resources.close()
+
+    def _write(self, file: BinaryIO, pieces: list[Bytes]) -> None:
+        file.writelines(pieces)
+        self._store.disk.flush(file)
 
     def _admit(self, head: Head) -> Head:
         """Start storing the blob if it may be wanted. `finish` says why it was not."""

@@ -155,6 +155,7 @@ class Remote:
                 pieces = self._bucket.download(label)
                 while (piece := await self._next_piece(pieces)) is not None:
                     blob.feed(memoryview(piece))
+                    await blob.drain()
                     self.counts.remote_fetched_bytes += len(piece)
                 if blob.finish().label != label:
                     raise BadBlob("misnamed")

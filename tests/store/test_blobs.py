@@ -1,7 +1,9 @@
 from contextlib import closing
 from pathlib import Path
+from threading import get_ident
 
 import pytest
+import trio
 
 from kvfs.errors import BadBlob
 from kvfs.store.blob import pack_head
@@ -18,6 +20,7 @@ def adopt(store, hold, data, piece=7):
     with closing(Incoming(store, store.fingerprint, "000000.kv", hold)) as incoming:
         for start in range(0, len(data), piece):
             incoming.feed(data[start : start + piece])
+        trio.run(incoming.drain)
         return incoming.finish()
 
 
@@ -46,3 +49,11 @@ def test_every_changed_byte_and_every_changed_length_is_noticed(store):
         with pytest.raises(BadBlob):
             store.disk.read(label.key, memoryview(bytearray(len(data))))
         path.unlink()
+
+
+def test_an_arriving_blob_is_written_off_the_event_loop(store, monkeypatch):
+    threads, flush = [], store.disk.flush
+    monkeypatch.setattr(store.disk, "flush", lambda f: threads.append(get_ident()) or flush(f))
+    adopt(store, store.hold(), blob(store)[1])
+    assert threads
+    assert get_ident() not in threads

@@ -67,6 +67,9 @@ class Handle:
     def write(self, offset: int, data: bytes) -> None:
         raise refusal(errno.EBADF)
 
+    async def drain(self) -> None:
+        """Follows each write, to do what of it may be slow."""
+
     def truncate(self, size: int) -> None:
         pass
 

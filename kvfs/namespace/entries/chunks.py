@@ -143,12 +143,16 @@ class _Copying(Handle):
             self._keeper.write(offset, data)
         self._intake.write(self._arrival, offset, data)
 
+    async def drain(self) -> None:
+        await self._intake.drain(self._arrival)
+
     def truncate(self, size: int) -> None:
         if size > self._arrival.size:
             self.write(size, b"")
 
     async def flush(self) -> None:
         """The shell closes a descriptor before it has written, so only a whole blob is judged."""
+        await self.drain()
         if self._keeper:
             await self._keeper.flush()
         elif self._arrival.incoming and self._arrival.incoming.complete:
