@@ -150,7 +150,13 @@ class Conversations:
                 prefix.request(reading)
         else:
             prefix.claim.inherit(job.claim)
-            tidy = Prefill(False, True, answer.dismissed, [job.request.final], counted=False)
+            tidy = Prefill(
+                strict=False,
+                unattended=True,
+                reply_left=answer.dismissed,
+                marks=[job.request.final],
+                counted=False,
+            )
             await self._prefixes.prefills.start(prefix, tidy).done.wait()
         self._remove_if_bare(prefix)
 

@@ -52,11 +52,8 @@ class Guard:
         if scope["path"] == "/health":
             return None
         if self._api_key is None:
-            if self._allow_other or owner(scope["client"], scope["server"]) in (
-                os.getuid(),
-                0,
-                None,
-            ):
+            trusted = os.getuid(), 0, None
+            if self._allow_other or owner(scope["client"], scope["server"]) in trusted:
                 return None
             return HTTPException(
                 403, "this kvfs is another user's: mount it with --allow-other or --api-key"

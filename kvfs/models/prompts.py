@@ -64,10 +64,8 @@ class Prompts:
         self._latest_clocks: deque[Clock] = deque(maxlen=1024)
         self._clocks_lock = threading.Lock()
         self._fingerprint, self._vocabulary = engine.fingerprint, engine.vocabulary
-        self._context_size, self._checkpointed = (
-            engine.model.context_size,
-            engine.layout.checkpointed,
-        )
+        self._context_size = engine.model.context_size
+        self._checkpointed = engine.layout.checkpointed
         self._style = template.reasoning if template else style_of("")
 
     def source(self, name: str, data: bytes) -> Reading:

@@ -237,10 +237,8 @@ class Asks:
         options = read_options(self._tree.open.content(file) if file else b"")
         # As a reader would get it, with what an open handle has appended.
         appended = self._tree.open.content(source) if self._tree.open[source].writers else None
-        size, context = (
-            source.size if appended is None else len(appended),
-            self._standing.context(folder),
-        )
+        size = source.size if appended is None else len(appended)
+        context = self._standing.context(folder)
         ask.sources = text_of(source), (source.name, Extent(size, self._tree.open.digest(source)))
         ask.judged.set()
         self._pending.add(ask)

@@ -21,8 +21,8 @@ class Answer:
 
     @property
     def reply(self) -> Reply:
-        assert self.job is not None and self.job.request.generation is not None
-        return self.job.request.generation.reply
+        assert self.job is not None and self.job.generation is not None
+        return self.job.generation.reply
 
     @property
     def usage(self) -> Usage:

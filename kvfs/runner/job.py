@@ -103,6 +103,7 @@ class Job:
 
     def __init__(self, request: Request) -> None:
         self.request, self.chain, self.claim = request, request.chain, request.claim
+        self.generation = request.generation
         self.usage = Usage()
         self.position = 0
         self.progressed = Bell()

@@ -30,13 +30,9 @@ class Recovery:
     ) -> list[tuple[Task, Failed]]:
         """`error` is None if the engine died while idle. Returns the tasks that must fail."""
         if self.has_engine:
-            cause, unexpected = (
-                describe(error) if error else "it died",
-                not isinstance(error, KvfsError),
-            )
-            logging.error(
-                "the engine is started again: %s", cause, exc_info=error if unexpected else None
-            )
+            cause = describe(error) if error else "it died"
+            trace = None if isinstance(error, KvfsError) else error
+            logging.error("the engine is started again: %s", cause, exc_info=trace)
         self._seating.forget_all()
         try:
             await self._restart()
@@ -81,7 +77,7 @@ class Recovery:
 
 
 def _verdict(task: Task, error: Exception) -> Failed:
-    generation, cause = task.job.request.generation, describe(error)
+    generation, cause = task.job.generation, describe(error)
     if isinstance(error, Died) and error.overran:
         return Failed("the grammar takes too long to follow: make it less ambiguous")
     if generation and generation.resumption.sampling.grammar:

@@ -149,7 +149,7 @@ class Runner:
     async def _compute(self, job: Job) -> None:
         chain, index = job.chain, self._store.index
         while True:
-            if not (job.request.generation or job.request.state_file) and all(
+            if not (job.generation or job.request.state_file) and all(
                 key in index for key in job.required
             ):
                 job.usage.reused_tokens += len(chain) - job.position
@@ -165,7 +165,7 @@ class Runner:
             if (
                 task.error is None
                 and task.goal == len(chain)
-                and (job.request.generation or not task.lost_state)
+                and (job.generation or not task.lost_state)
             ):
                 placement = task.placement
                 break

@@ -90,7 +90,7 @@ class Saver:
         """Capture the chunks and the checkpoint that the task's sequence has reached."""
         job, chain, sequence = task.job, task.job.chain, task.sequence
         # After a generation the text goes on, and its short last chunk would be written twice.
-        count = len(chain) // CHUNK_TOKENS if job.request.generation else len(chain.chunks)
+        count = len(chain) // CHUNK_TOKENS if job.generation else len(chain.chunks)
         while task.next_chunk < count and chain.chunks[task.next_chunk].end <= sequence.length:
             await self._capture(task, chain.chunks[task.next_chunk])
             task.next_chunk += 1

@@ -38,7 +38,7 @@ class Stepper:
 
     def generate(self, tasks: Sequence[Task]) -> None:
         """Generate for several tasks at once, until one ends or a short while has passed."""
-        generations = [g for task in tasks if (g := task.job.request.generation)]
+        generations = [g for task in tasks if (g := task.job.generation)]
         spans = [
             Span(task.sequence.id, task.sequence.length, generation.tokens[-1:], True)
             for task, generation in zip(tasks, generations, strict=True)
@@ -57,7 +57,7 @@ class Stepper:
         self._counts.engine_steps += len(decoded.rounds)
 
     def _advance(self, task: Task, drawn: Drawn | KvfsError) -> None:
-        assert task.job.request.generation is not None
-        task.job.request.generation.advance(drawn)
+        assert task.job.generation is not None
+        task.job.generation.advance(drawn)
         task.job.usage.generated_tokens += 1
         self._counts.generated_tokens += 1

@@ -39,15 +39,15 @@ class Task:
     @property
     def generation(self) -> Generation | None:
         whole = self.goal == len(self.job.chain) and not self.job.cancelled
-        return self.job.request.generation if whole else None
+        return self.job.generation if whole else None
 
     @property
     def tokens(self) -> Tokens:
         """The prompt, and what was generated before the task last lost its sequence."""
         prompt = self.job.chain.tokens[: self.goal]
-        if self.job.request.generation is None or self.goal < len(self.job.chain):
+        if self.job.generation is None or self.goal < len(self.job.chain):
             return prompt
-        return np.concatenate([prompt, as_tokens(self.job.request.generation.tokens)])
+        return np.concatenate([prompt, as_tokens(self.job.generation.tokens)])
 
     @property
     def unread(self) -> int:

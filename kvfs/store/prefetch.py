@@ -28,9 +28,6 @@ class Prefetcher:
                 fetch.result()
             yield blob
 
-    def close(self) -> None:
-        self._threads.shutdown()
-
     def _fetch(self, blob: BlobFile) -> Future[None] | None:
         if self._disk.is_in_page_cache(blob.key, blob.size):
             return None

@@ -1,6 +1,5 @@
 import os
 import subprocess
-from contextlib import closing
 
 import pytest
 
@@ -24,11 +23,10 @@ def test_each_blob_is_in_the_page_cache_at_its_turn_and_far_ones_not(store, monk
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if resident_bytes(paths[0]):
         pytest.skip("the temporary directory is in memory")
-    with closing(Prefetcher(store.disk)) as prefetcher:
-        for number, blob in enumerate(prefetcher.fetched(blobs)):
-            assert blob is blobs[number]
-            assert resident_bytes(paths[number]) >= blob.size
-            assert not any(map(resident_bytes, paths[number + 3 :]))
+    for number, blob in enumerate(Prefetcher(store.disk).fetched(blobs)):
+        assert blob is blobs[number]
+        assert resident_bytes(paths[number]) >= blob.size
+        assert not any(map(resident_bytes, paths[number + 3 :]))
     assert number == 11
 
 
@@ -36,6 +34,5 @@ def test_a_missing_file_is_left_for_the_reader_to_report(store):
     chain, hold = store.fill(range(600))
     blobs = store.index.match(chain).chunks
     os.unlink(store.disk.path(blobs[1].key))
-    with closing(Prefetcher(store.disk)) as prefetcher:
-        assert list(prefetcher.fetched(blobs)) == blobs
+    assert list(Prefetcher(store.disk).fetched(blobs)) == blobs
     hold.release()
