@@ -71,18 +71,18 @@ def has_open(pid: int, path: str) -> bool:
 
 def descendants(pid: int) -> Iterator[int]:
     for thread in _numbers(f"/proc/{pid}/task"):
-        for child in map(int, _read(f"/proc/{pid}/task/{thread}/children").split()):
+        for child in map(int, read_file(f"/proc/{pid}/task/{thread}/children").split()):
             yield child
             yield from descendants(child)
 
 
 def _status(thread: int) -> dict[str, str]:
     """Empty for one that is gone, or that is in another namespace."""
-    return dict(_FIELD.findall("\n" + _read(f"/proc/{thread}/status")))
+    return dict(_FIELD.findall("\n" + read_file(f"/proc/{thread}/status")))
 
 
-def _read(path: str) -> str:
-    """Without a file object, which would double the cost of naming a caller."""
+def read_file(path: str) -> str:
+    """One of the kernel's, or nothing. It makes no file object, which would double the cost."""
     with suppress(OSError):
         fd = os.open(path, os.O_RDONLY)
         try:

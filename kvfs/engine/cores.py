@@ -5,7 +5,10 @@ import time
 from collections.abc import Iterator, Set
 from pathlib import Path
 
+from kvfs.processes import read_file
+
 _WINDOW_SECONDS = 0.1  # the kernel counts in hundredths
+_GLANCES, _GLANCE_SECONDS = 3, 0.0003
 _CPUS = "sys/devices/system/cpu"
 
 
@@ -31,9 +34,11 @@ class Pace:
     def threads(self) -> int:
         if self._most > 1 and (elapsed := time.monotonic() - self._last[0]) >= _WINDOW_SECONDS:
             before, self._last = self._last, (time.monotonic(), self._others_seconds())
-            self._threads = threads_beside(
-                (self._last[1] - before[1]) / elapsed, len(self._cpus), self._most
-            )
+            others = (self._last[1] - before[1]) / elapsed
+            self._threads = threads_beside(others, len(self._cpus), self._most)
+            if self._threads < self._most:  # they may have ended while the engine was idle
+                others = min(others, _others_running())
+                self._threads = threads_beside(others, len(self._cpus), self._most)
         return self._threads
 
     def _others_seconds(self) -> float:
@@ -46,6 +51,15 @@ class Pace:
 def threads_beside(others: float, cpus: int, most: int) -> int:
     """`others` is how many processors other programs keep busy. Half is ours however many."""
     return max(min(round(cpus - others), most), (most + 1) // 2)
+
+
+def _others_running() -> int:
+    """The fewest other threads that are running or ready to in a few glances."""
+    counts = []
+    for _ in range(_GLANCES):
+        time.sleep(_GLANCE_SECONDS)
+        counts.append(int(read_file("/proc/loadavg").split()[3].partition("/")[0]) - 1)
+    return min(counts)
 
 
 def _quotas(root: Path) -> Iterator[int]:
@@ -68,7 +82,4 @@ def _listed(text: str) -> set[int]:
 
 
 def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return read_file(str(path)).strip()

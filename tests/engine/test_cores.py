@@ -1,6 +1,10 @@
+import os
+import time
+
 import pytest
 
-from kvfs.engine.cores import threads_beside, usable_cores
+from kvfs.engine import cores
+from kvfs.engine.cores import Pace, threads_beside, usable_cores
 
 CPU = "sys/devices/system/cpu"
 PAIRS = {
@@ -19,7 +23,7 @@ V1 = {
 
 
 @pytest.mark.parametrize(
-    ("files", "cpus", "cores"),
+    ("files", "cpus", "count"),
     [
         ({}, range(6), 6),
         (PAIRS, range(8), 4),
@@ -33,13 +37,23 @@ V1 = {
         (V1 | {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "-1"}, range(8), 8),
     ],
 )
-def test_the_default_is_the_strong_cores_within_the_quota(tmp_path, files, cpus, cores):
+def test_the_default_is_the_strong_cores_within_the_quota(tmp_path, files, cpus, count):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert usable_cores(set(cpus), tmp_path) == cores
+    assert usable_cores(set(cpus), tmp_path) == count
 
 
 def test_threads_make_room_for_other_programs_down_to_half():
     assert [threads_beside(others, 2, 2) for others in (0.1, 0.7, 2)] == [2, 1, 1]
     assert [threads_beside(others, 16, 8) for others in (1, 8, 10, 16)] == [8, 8, 6, 4]
+
+
+@pytest.mark.parametrize(("still_running", "threads"), [(0, 2), (2, 1)])
+def test_a_program_that_has_ended_takes_no_thread_away(monkeypatch, still_running, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.setattr(Pace, "_others_seconds", lambda pace: 2 * time.monotonic())
+    monkeypatch.setattr(cores, "_others_running", lambda: still_running)
+    pace = Pace(2)
+    time.sleep(0.11)
+    assert pace.threads() == threads
