@@ -180,6 +180,19 @@ def test_weights_that_change_store_and_upload_nothing_more(mount, tmp_path, cold
     m.assert_answers("b", text(900, 1))
 
 
+def test_weights_that_were_overwritten_and_then_replaced_are_loaded_again(mount, tmp_path, cold):
+    shutil.copy(model_path("tiny-dense"), model := tmp_path / "model.gguf")
+    m = mount(model)
+    m.cold, m.expected_log = cold("tiny-dense"), RESTARTED
+    with model.open("r+b") as mapped:
+        mapped.seek(model.stat().st_size // 2)
+        mapped.write(bytes(model.stat().st_size // 4))
+    model.unlink()
+    shutil.copy(model_path("tiny-dense"), model)
+    m.write("a", DOCUMENT)
+    m.assert_answers("a", DOCUMENT)
+
+
 def test_the_context_size_changes_the_state_only_where_it_changes_the_rope(mount, tmp_path):
     def factors(value):
         return np.full(

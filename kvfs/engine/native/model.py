@@ -19,7 +19,7 @@ class Model:
         self.settings = settings
         self.files = model_files(settings.model)
         self._open = [os.open(path, os.O_RDONLY) for path in self.files]
-        self._changed_ns = [os.fstat(fd).st_ctime_ns for fd in self._open]
+        self._as_opened = [os.fstat(fd) for fd in self._open]
         llama.llama_backend_init()
         params = llama.llama_model_default_params()
         params.n_gpu_layers = settings.n_gpu_layers
@@ -70,10 +70,12 @@ class Model:
     def exit_if_changed(self) -> None:
         """The weights are mapped, so whatever was computed after a write to their file is void.
 
-        A file that was removed or replaced is still whole here, and nobody can write to it.
+        Removing or replacing the file changes its ctime too, but leaves it whole here.
         """
-        for fd, changed_ns in zip(self._open, self._changed_ns, strict=True):
-            if (now := os.fstat(fd)).st_ctime_ns != changed_ns and now.st_nlink:
+        for fd, then in zip(self._open, self._as_opened, strict=True):
+            now = os.fstat(fd)
+            written = (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size)
+            if written or (now.st_ctime_ns != then.st_ctime_ns and now.st_nlink):
                 os._exit(0)
 
     @property
