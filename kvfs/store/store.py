@@ -138,22 +138,18 @@ class Store:
         if key in self.index:
             return
         size = blob_size(fingerprint, label, payload_size)
-        with self.reserve(size), self.writing(key):
-            await trio.to_thread.run_sync(self.disk.write, key, fill)
+        self._writing.add(key)
+        try:
+            with self.reserve(size):
+                await trio.to_thread.run_sync(self.disk.write, key, fill)
+        finally:
+            self._writing.remove(key)
+            self._written.ring()
         self.register(fingerprint, label, size)
 
     def lacks(self, key: Key) -> bool:
         """Whether a blob is neither present nor on its way."""
         return key not in self.index and key not in self._writing
-
-    @contextmanager
-    def writing(self, key: Key) -> Iterator[None]:
-        self._writing.add(key)
-        try:
-            yield
-        finally:
-            self._writing.remove(key)
-            self._written.ring()
 
     def register(self, fingerprint: Fingerprint, label: Label, size: int) -> None:
         """Take in a blob file that was just published."""

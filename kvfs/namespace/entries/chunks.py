@@ -132,6 +132,7 @@ class _Copying(Handle):
         self._place = file.directory.place
         self._intake = file.directory.open_intake()
         self._intake.begin(file.arrival)
+        self._incoming = file.arrival.incoming  # until another handle begins the file again
         self._keeper: Overwriter | None = None  # for what is no blob at all, and so the user's
 
     def write(self, offset: int, data: bytes) -> None:
@@ -155,7 +156,9 @@ class _Copying(Handle):
         await self.drain()
         if self._keeper:
             await self._keeper.flush()
-        elif self._arrival.incoming and self._arrival.incoming.complete:
+        elif (
+            self._incoming and self._incoming is self._arrival.incoming and self._incoming.complete
+        ):
             self._intake.finish(self._arrival)
             if self._arrival.label:
                 self._place.hear(Act.PROVE, CHUNKS, self._caller)
@@ -163,7 +166,8 @@ class _Copying(Handle):
             await self._place.folder.take_in()
 
     def release(self) -> None:
-        self._intake.finish(self._arrival)
+        if self._incoming is self._arrival.incoming:
+            self._intake.finish(self._arrival)
 
 
 class ChunkDirectory(Directory):
