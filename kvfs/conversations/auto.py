@@ -16,7 +16,7 @@ from kvfs.errors import UNEXPECTED, Failed, KvfsError, Overloaded, Stopped, desc
 from kvfs.files.node import Access, Node
 from kvfs.files.tree import Change, Tree
 from kvfs.models.model import Model
-from kvfs.models.prompts import Reading, ToolUse
+from kvfs.models.prompts import Prompts, Reading, ToolUse
 from kvfs.names import AUTO, MAX_FILE_BYTES
 from kvfs.options import Options
 from kvfs.prefixes.prefills import Prefill
@@ -50,14 +50,15 @@ class Conversations:
         tasks.repeat(self._follow_an_eviction)
 
     async def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Answer:
-        prepare = partial(self._model.prompts.chat, conversation, options, use)
-        return await self._start(prepare, partial(chat_exchange, conversation))
+        make = partial(Prompts.chat, conversation=conversation, options=options, use=use)
+        return await self._start(make, options, partial(chat_exchange, conversation))
 
     async def complete(self, prompt: str | list[int], options: Options) -> Answer:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if isinstance(prompt, str) else as_tokens(prompt)
-        prepare = partial(self._model.prompts.completion, given, options)
-        return await self._start(prepare, partial(text_exchange, text, self._model.vocabulary))
+        make = partial(Prompts.completion, prompt=given, options=options)
+        recount = partial(text_exchange, text, self._model.vocabulary)
+        return await self._start(make, options, recount)
 
     def stop(self) -> None:
         for answer in self._answers:
@@ -65,12 +66,14 @@ class Conversations:
 
     # A request
 
-    async def _start(self, prepare: Callable[[], Request], recount: Recount) -> Answer:
+    async def _start(
+        self, make: Callable[[Prompts], Request], options: Options, recount: Recount
+    ) -> Answer:
         if len(self._answers) >= MAX_REQUESTS:
             raise Overloaded(f"{MAX_REQUESTS} requests are running or queued: try again shortly")
         self._answers.add(answer := Answer())
         try:
-            request = await trio.to_thread.run_sync(prepare)
+            request = await self._model.prompt(make, options)
             if self._tasks.stopping:
                 raise Stopped("kvfs is stopping")
         except BaseException:
@@ -78,7 +81,7 @@ class Conversations:
             raise
         request = replace(request, claim=Claim(self._store))
         self._model.runner.stake_out(request)
-        answer.attach(job := self._model.runner.submit(request))
+        job = answer.submit(self._model.runner, request)
         self._tasks.spawn(self._serve, answer, job, recount)
         return answer
 
@@ -147,7 +150,7 @@ class Conversations:
         if job.position < len(job.chain):  # cut short: only keep what it had finished
             reading = await prefix.read()
             if isinstance(reading, Reading):
-                prefix.request(reading)
+                prefix.stake_out(reading)
         else:
             prefix.claim.inherit(job.claim)
             tidy = Prefill(

@@ -58,6 +58,10 @@ class Child:
         self._lines = [(Connection(end.detach()), threading.Lock()) for end in ours]
         try:
             self._process = _starter.submit(start).result()
+        except OSError:
+            os.close(self._note)
+            os.close(self.lifeline)
+            raise
         finally:
             os.close(held)
             for end in theirs:

@@ -1,16 +1,21 @@
 """One model: how it reads, what runs it, and where its state is shared."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
+
+import trio
 
 from kvfs.chat.template import Template
 from kvfs.engine.engine import Engine
 from kvfs.engine.settings import Mode
 from kvfs.models.prompts import Prompts
+from kvfs.options import Options
 from kvfs.runner.runner import Runner
 from kvfs.store.keys import CHUNK_TOKENS, Key
 from kvfs.store.remote import Remote, RemoteCounts
+
+Made = TypeVar("Made")
 
 
 class Model:
@@ -30,11 +35,17 @@ class Model:
         self.has_remote = remote is not None
         self._engine, self._template, self._remote = engine, template, remote
         self._shares_auto = shares_auto
+        self._tokenizing, self._checking = trio.CapacityLimiter(8), trio.CapacityLimiter(2)
 
     def view(self, chat_source: str | None) -> str:
         """Names all that decides a source's keys: the model and, for a chat, the template."""
         view, digest = self.fingerprint.key.hex(), self._template.digest if self._template else ""
         return f"{view} {chat_source} {digest}" if chat_source else view
+
+    async def prompt(self, make: Callable[[Prompts], Made], options: Options | None = None) -> Made:
+        """Use the prompts, on threads that nothing else needs: they may wait for a child."""
+        threads = self._checking if options and options.constrained else self._tokenizing
+        return await trio.to_thread.run_sync(make, self.prompts, limiter=threads)
 
     def share(self, keys: Iterable[Key], readers: int, *, in_auto: bool) -> None:
         if self._remote and (self._shares_auto or not in_auto):

@@ -3,8 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 
-import trio
-
 from kvfs.errors import Failed
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.folder import Folder
@@ -19,15 +17,14 @@ async def generate(folder: Folder, ask: Ask, source: bytes, options: Options) ->
     if ask.answer.done or (prefix := folder.live_prefix) is None:
         return ""
     assert ask.question is not None
-    arguments = prefix.source.name, source, ask.question, options
-    request = await trio.to_thread.run_sync(prefix.model.prompts.ask, *arguments)
+    model, arguments = prefix.model, (prefix.source.name, source, ask.question, options)
+    request = await model.prompt(lambda prompts: prompts.ask(*arguments), options)
     refill = await _refill(folder, prefix, ask)
     if ask.answer.done:
         return ""
     prefix.claim.touch()
     # The prefix's record outlasts the ask and has other readers, so it may quote only the source.
-    job = prefix.model.runner.submit(replace(request, after=refill, quotable=False))
-    ask.answer.attach(job)
+    job = ask.answer.submit(model.runner, replace(request, after=refill, quotable=False))
     await job.wait()
     if job.met_damage:
         await _refill(folder, prefix, ask)

@@ -128,7 +128,7 @@ class Prefills:
 
 
 async def _compute(prefix: Prefix, prefill: Prefill, reading: Reading) -> None:
-    record, request = prefix.record, prefix.request(reading)
+    record, request = prefix.record, prefix.stake_out(reading)
     request = replace(
         request,
         strict=prefill.strict,

@@ -193,7 +193,7 @@ class Prefix:
             self._take_in(reading)
         return reading
 
-    def request(self, reading: Reading) -> Request:
+    def stake_out(self, reading: Reading) -> Request:
         """Hold all of a reading's state, stored or not. Returns the request that completes it."""
         request = Request(reading.chain, self.claim, margin=reading.margin, marks=reading.marks)
         self.model.runner.stake_out(request)
@@ -206,7 +206,7 @@ class Prefix:
             if self.record.ids is not None:
                 return self.model.prompts.exactly(unpack_tokens(self.record.ids))
             name, data = self._name, await self._tree.fetch(self.source)
-            return await trio.to_thread.run_sync(self.model.prompts.source, name, data)
+            return await self.model.prompt(lambda prompts: prompts.source(name, data))
         except (BadInput, TooLong) as error:
             return error
 
@@ -218,7 +218,7 @@ class Prefix:
             record.tokens = record.tokens_file_size = 0
             self.claim.drop(self.claim.keys)
         else:
-            required = self.model.runner.required(self.request(reading))
+            required = self.model.runner.required(self.stake_out(reading))
             record.error, record.required, self._clock = None, list(required), reading.clock
             record.clock = (self._clock.opening, self._clock.time) if self._clock else None
             record.tokens = len(reading.chain)

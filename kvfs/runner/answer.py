@@ -7,7 +7,8 @@ import trio
 from kvfs.bell import Bell
 from kvfs.chat.reply import Part, Reply
 from kvfs.errors import Stopped
-from kvfs.runner.job import Job, Usage
+from kvfs.runner.job import Job, Request, Usage
+from kvfs.runner.runner import Runner
 
 
 class Answer:
@@ -34,9 +35,9 @@ class Answer:
         assert self.job is not None
         return len(self.job.chain)
 
-    def attach(self, job: Job) -> None:
-        self.job = job
-        job.progressed = self._changed
+    def submit(self, runner: Runner, request: Request) -> Job:
+        self.job = runner.submit(request, self._changed)
+        return self.job
 
     async def parts_after(self, count: int) -> list[Part]:
         """Wait for more than `count` parts. An empty list is the end."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+import trio
+
 from kvfs.bell import Bell
 from kvfs.runner.checkpoints import MARGIN
 from kvfs.runner.claim import Claim
@@ -101,17 +103,18 @@ class Request:
 class Job:
     """Its submitter may wait, cancel and read. The rest is the runner's."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, progressed: Bell) -> None:
         self.request, self.chain, self.claim = request, request.chain, request.claim
         self.generation = request.generation
         self.usage = Usage()
         self.position = 0
-        self.progressed = Bell()
+        self.progressed = progressed
         self.done = False
         self.error: Exception | None = None
         self.resources = ExitStack()  # are freed when it ends, whether or not anybody waits
         self.required: dict[Key, int] = {}  # blobs and their sizes
         self.cancelled = False
+        self.fetching = trio.CancelScope()
         self.met_damage = False
         self.storage_error: Exception | None = None
 
@@ -131,4 +134,5 @@ class Job:
     def cancel(self) -> None:
         """The job ends between two engine steps, once what it has finished is stored."""
         self.cancelled = True
+        self.fetching.cancel()
         self.progressed.ring()

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from kvfs.bell import Bell
 from kvfs.engine.engine import Engine
 from kvfs.errors import BadBlob, OverQuota, Stopped
 from kvfs.runner.checkpoints import NEAR
@@ -14,6 +15,7 @@ from kvfs.runner.saving import Saver
 from kvfs.runner.scheduler import Scheduler
 from kvfs.runner.task import Task
 from kvfs.store.blob import blob_size
+from kvfs.store.holds import Hold
 from kvfs.store.keys import Key
 from kvfs.store.remote import Remote
 from kvfs.store.store import Store
@@ -42,8 +44,8 @@ class Runner:
     def running(self) -> int:
         return len(self._scheduler.running)
 
-    def submit(self, request: Request) -> Job:
-        self.jobs.add(job := Job(request))
+    def submit(self, request: Request, progressed: Bell | None = None) -> Job:
+        self.jobs.add(job := Job(request, progressed or Bell()))
         self._nursery.start_soon(self._see_through, job)
         return job
 
@@ -136,15 +138,19 @@ class Runner:
         try:
             with self._store.in_use(job.required) as using:
                 using.touch()
-                have = self._resume(job) if self._remote and job.stores else len(job.chain)
-                if self._remote and len(job.chain) - have > NEAR:
-                    final = job.request.final if self._engine.layout.checkpointed else None
-                    await self._remote.fetch(job.chain, have, using, final)
+                if self._remote and job.stores and not job.cancelled:
+                    await self._fetch(self._remote, job, using)
                 await self._compute(job)
         finally:
             self._attempts.remove(job)
             self._attempts_ended += 1
             self._wake_those_short_of_room()
+
+    async def _fetch(self, remote: Remote, job: Job, using: Hold) -> None:
+        if len(job.chain) - (have := self._scheduler.at_hand(job)) > NEAR:
+            final = job.request.final if self._engine.layout.checkpointed else None
+            with trio.CancelScope() as job.fetching:
+                await remote.fetch(job.chain, have, using, final)
 
     async def _compute(self, job: Job) -> None:
         chain, index = job.chain, self._store.index
@@ -181,9 +187,6 @@ class Runner:
                 return label.start
             missing |= key not in index
         return len(chain)
-
-    def _resume(self, job: Job) -> int:
-        return self._scheduler.seating.plan(Task(job, len(job.chain)))[0].resume
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from kvfs.engine.messages import NoRoom
 from kvfs.engine.settings import BATCH_TOKENS
 from kvfs.errors import BadBlob, Failed
 from kvfs.runner.checkpoints import NEAR
-from kvfs.runner.job import RunnerCounts
+from kvfs.runner.job import Job, RunnerCounts
 from kvfs.runner.recovery import Recovery
 from kvfs.runner.saving import Saver
 from kvfs.runner.seating import Seating
@@ -33,7 +33,6 @@ class Scheduler:
         self.running: list[Task] = []
         self.seating = Seating(engine, store, counts)
         self._engine = engine
-        self._store = store
         self._saver = saver
         self._counts = counts
         self._stepper = Stepper(engine, counts)
@@ -44,6 +43,10 @@ class Scheduler:
         self._crowded = False  # cells ran out, so nobody is seated until a task ends
         self._generation_credit = 0.0
         self._seating: Task | None = None
+
+    def at_hand(self, job: Job) -> int:
+        """How many of a job's tokens need no computing."""
+        return self.seating.plan(Task(job, len(job.chain)))[0].resume
 
     async def perform(self, task: Task) -> None:
         task.last_step = self._counts.engine_steps
@@ -209,9 +212,8 @@ class Scheduler:
                 self._saver.wind_down(task)
             await self._saver.save(task)
             if task.finished:
-                error = (
-                    task.generation.error if task.generation else await self._write_state_file(task)
-                )
+                generation = task.due_generation
+                error = generation.error if generation else await self._write_state_file(task)
                 task.sequence.rest(task.tokens)
                 self.running.remove(task)
                 self._crowded = False
@@ -231,7 +233,6 @@ class Scheduler:
     def _end(self, task: Task, error: Exception | None = None) -> None:
         task.error = error
         task.done.set()
-        self._changed.ring()
 
     async def _recover(self, error: Exception | None) -> None:
         """After a fault nothing in the context is trusted. The tasks in hand resume singly."""

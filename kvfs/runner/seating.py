@@ -27,7 +27,7 @@ class Seating:
         job, index, tokens = task.job, self._store.index, task.tokens
         match = index.match(job.chain)
         checkpoints = index.checkpoints(job.chain) if self._engine.layout.checkpointed else None
-        limit = len(tokens) - (task.generation is not None)  # saved state has no logits
+        limit = len(tokens) - (task.due_generation is not None)  # saved state has no logits
         if (
             checkpoints is not None
             and job.stores

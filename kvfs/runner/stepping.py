@@ -25,7 +25,8 @@ class Stepper:
         if 0 < task.stretch - count < TILE < count:
             count -= TILE  # leave the next step enough to fill a tile
         start, end = sequence.length, sequence.length + count
-        resumes = task.generation.resumption if task.generation and count == task.unread else None
+        generation = task.due_generation  # once, since a cancel on the event loop changes it
+        resumes = generation.resumption if generation and count == task.unread else None
         span = Span(sequence.id, start, sequence.tokens[start:end], resumes is not None)
         decoded = self._engine.worker.decode([span], resumes)
         self._count([task], decoded)

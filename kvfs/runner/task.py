@@ -37,7 +37,7 @@ class Task:
     next_chunk: int = 0
 
     @property
-    def generation(self) -> Generation | None:
+    def due_generation(self) -> Generation | None:
         whole = self.goal == len(self.job.chain) and not self.job.cancelled
         return self.job.generation if whole else None
 
@@ -61,5 +61,5 @@ class Task:
 
     @property
     def finished(self) -> bool:
-        generating = self.generation is not None and self.generation.finish_reason is None
-        return not (self.unread or generating)
+        generation = self.due_generation
+        return not (self.unread or (generation and generation.finish_reason is None))

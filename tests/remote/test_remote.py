@@ -264,3 +264,15 @@ def test_a_stalled_remote_takes_none_of_the_threads_that_files_need(mount):
             )
             assert {reply.status_code for reply in replies} == {200}
         m.sh("mkdir unrelated", timeout=20)  # it would wait for the library's timeout
+
+
+def test_a_rewrite_does_not_wait_for_the_old_texts_fetch(mount):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_ALLOW_HTTP": "true"}
+        env["AWS_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        m = mount("tiny-dense", "--remote", "s3://kvfs", "--remote-read-only", env=env)
+        m.write("a", DOCUMENT, "draft")
+        m.sh("mv a/draft a/prompt")
+        with silent.accept()[0]:
+            m.write("a", "Hi")
+            assert (m.status("a"), m.stat("remote_errors")) == ("ready", 0)
