@@ -1,14 +1,17 @@
 """How many threads to compute with. They go in lockstep, so one slow thread slows all."""
 
+import math
 import os
 import time
 from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvfs.processes import read_file
 
 _WINDOW_SECONDS = 0.1  # the kernel counts in hundredths
-_GLANCES, _GLANCE_SECONDS = 3, 0.0003
+_PAUSE_SECONDS = 0.005  # by then the engine's own threads have stopped spinning
+_GLANCES, _GLANCE_SECONDS = 50, 0.0002
 _CPUS = "sys/devices/system/cpu"
 
 
@@ -24,22 +27,40 @@ def usable_cores(cpus: Set[int] | None = None, root: Path = Path("/")) -> int:
 
 
 class Pace:
-    """How many of `most` threads would each have a processor to itself now."""
+    """How many of `most` threads would each have a processor to itself now.
+
+    While the engine works, that follows from the time that others have had lately. After a pause
+    they may have just begun or just ended, so it looks at who is running.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = self._threads = most
         self._cpus = {f"cpu{cpu}" for cpu in os.sched_getaffinity(0)}
         self._last = time.monotonic(), self._others_seconds()
+        self._worked = -math.inf
 
-    def threads(self) -> int:
-        if self._most > 1 and (elapsed := time.monotonic() - self._last[0]) >= _WINDOW_SECONDS:
+    @contextmanager
+    def step(self) -> Iterator[int]:
+        paused = time.monotonic() - self._worked > _PAUSE_SECONDS
+        if self._most > 1 and (paused or time.monotonic() - self._last[0] >= _WINDOW_SECONDS):
             before, self._last = self._last, (time.monotonic(), self._others_seconds())
-            others = (self._last[1] - before[1]) / elapsed
-            self._threads = threads_beside(others, len(self._cpus), self._most)
-            if self._threads < self._most:  # they may have ended while the engine was idle
-                others = min(others, _others_running())
-                self._threads = threads_beside(others, len(self._cpus), self._most)
-        return self._threads
+            others = (self._last[1] - before[1]) / (self._last[0] - before[0])
+            self._threads = self._look(others) if paused else self._beside(others)
+        yield self._threads
+        self._worked = time.monotonic()
+
+    def _look(self, lately: float) -> int:
+        """One clear glance will do, since the request's own caller runs for a moment too."""
+        # The kernel counts those who run on any processor, which may not be ours.
+        others = math.inf if len(self._cpus) == os.cpu_count() else lately
+        for _ in range(_GLANCES):
+            if self._beside(others := min(others, _others_running())) == self._most:
+                break
+            time.sleep(_GLANCE_SECONDS)
+        return self._beside(others)
+
+    def _beside(self, others: float) -> int:
+        return threads_beside(others, len(self._cpus), self._most)
 
     def _others_seconds(self) -> float:
         """The time that other programs have had on our processors."""
@@ -54,12 +75,8 @@ def threads_beside(others: float, cpus: int, most: int) -> int:
 
 
 def _others_running() -> int:
-    """The fewest other threads that are running or ready to in a few glances."""
-    counts = []
-    for _ in range(_GLANCES):
-        time.sleep(_GLANCE_SECONDS)
-        counts.append(int(read_file("/proc/loadavg").split()[3].partition("/")[0]) - 1)
-    return min(counts)
+    """How many other threads are running now, or ready to."""
+    return int(read_file("/proc/loadavg").split()[3].partition("/")[0]) - 1
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import time
 
@@ -49,11 +50,16 @@ def test_threads_make_room_for_other_programs_down_to_half():
     assert [threads_beside(others, 16, 8) for others in (1, 8, 10, 16)] == [8, 8, 6, 4]
 
 
-@pytest.mark.parametrize(("still_running", "threads"), [(0, 2), (2, 1)])
-def test_a_program_that_has_ended_takes_no_thread_away(monkeypatch, still_running, threads):
+@pytest.mark.parametrize(
+    ("lately", "glances", "machine", "threads"),
+    [(2, [2, 1, 0], 2, 2), (2, [1], 2, 1), (0, [1], 2, 1), (0, [30], 64, 2), (2, [30], 64, 1)],
+)
+def test_after_a_pause_those_who_run_now_count(monkeypatch, lately, glances, machine, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
-    monkeypatch.setattr(Pace, "_others_seconds", lambda pace: 2 * time.monotonic())
-    monkeypatch.setattr(cores, "_others_running", lambda: still_running)
+    monkeypatch.setattr(os, "cpu_count", lambda: machine)
+    monkeypatch.setattr(Pace, "_others_seconds", lambda pace: lately * time.monotonic())
+    monkeypatch.setattr(cores, "_others_running", itertools.cycle(glances).__next__)
     pace = Pace(2)
-    time.sleep(0.11)
-    assert pace.threads() == threads
+    time.sleep(0.01)
+    with pace.step() as chosen:
+        assert chosen == threads

@@ -142,9 +142,10 @@ class Context:
         llama.llama_free(self._handle)
 
     def _decode(self, spans: Sequence[Span]) -> list[Logits]:
-        rows, threads = self._batch.fill(spans), self._pace.threads()
-        llama.llama_set_n_threads(self._handle, threads, threads)
-        result = llama.llama_decode(self._handle, self._batch.handle)
+        rows = self._batch.fill(spans)
+        with self._pace.step() as threads:
+            llama.llama_set_n_threads(self._handle, threads, threads)
+            result = llama.llama_decode(self._handle, self._batch.handle)
         self._model.exit_if_changed()
         if result == _NO_CELLS:
             raise NoRoom
