@@ -21,7 +21,9 @@ import make_models
 
 BUILD = Path(os.environ.get("KVFS_BUILD_DIR") or platformdirs.user_cache_dir("kvfs-build"))
 BIN = Path(sys.executable).parent
-ENV = {k: value for k, value in os.environ.items() if not k.startswith(("KVFS_", "LD_PRELOAD"))}
+# Without its bytecode, each of a thousand starts would compile kvfs again.
+_LEFT_OUT = "KVFS_", "LD_PRELOAD", "PYTHONDONTWRITEBYTECODE"
+ENV = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)}
 ENV["PATH"] = f"{BIN}:{ENV['PATH']}"
 
 
