@@ -14,11 +14,11 @@ ASIDE = ".orig"
 AUTO = "auto"
 CONTROL = ".kvfs"
 QUOTA, MODEL, STATS = "quota", "model.json", "stats.json"
-OVERVIEW = "prefixes.json"
+CTL, MODELS, OVERVIEW = "ctl", "models.json", "prefixes.json"
 
 LISTED_IN_PREFIX = (CHUNKS, *REPORTS)
 IN_PREFIX = (*LISTED_IN_PREFIX, STATE)
-LISTED_IN_CONTROL = (MODEL, QUOTA, STATS, STATUS)
+LISTED_IN_CONTROL = (CTL, MODEL, MODELS, QUOTA, STATS, STATUS)
 IN_CONTROL = (*LISTED_IN_CONTROL, OVERVIEW)
 
 MAX_FILE_BYTES = 16 * MIB
@@ -41,6 +41,15 @@ def ask_name(answer: str) -> str:
 
 def is_answer(name: str) -> bool:
     return name == "answer" or name.endswith(".answer")
+
+
+def is_options(name: str) -> bool:
+    return name == OPTIONS or name.endswith(f".{OPTIONS}")
+
+
+def options_names(answer: str) -> list[str]:
+    """The files that say how an answer is made. The last counts most."""
+    return [*dict.fromkeys([OPTIONS, answer.removesuffix("answer") + OPTIONS])]
 
 
 def blob_name(name: str) -> str | None:

@@ -1,5 +1,6 @@
 """How to generate: the keys of options.json, which HTTP requests are turned into as well."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, FailFast, Field, field_validator, model_validator
@@ -13,6 +14,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    model: str | None = None
     max_tokens: int = Field(default=1024, ge=1)
     temperature: float = Field(default=0, ge=0, le=100)
     top_k: int = Field(default=0, ge=0, lt=2**31)
@@ -45,6 +47,11 @@ class Options(BaseModel):
         if self.grammar is not None and self.json_schema is not None:
             raise ValueError("give grammar or json_schema, not both")
         return self
+
+    def over(self, defaults: Mapping[str, Any]) -> Self:
+        """With checked values for the keys that were not given."""
+        unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
     @property
     def constrained(self) -> bool:

@@ -16,7 +16,9 @@ CHAT = Conversation(messages=[Message(role=role, content=f"Text {role}") for rol
 
 
 def verdict(path):
-    template = Template(path.read_text(), re.compile("(?!)"), "<s>", "</s>")
+    template = Template(
+        path.read_text(), re.compile("(?!)"), {"bos_token": "<s>", "eos_token": "</s>"}
+    )
     try:
         (text,) = template.render(CHAT, 0)
     except BadInput as error:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any, NoReturn
@@ -48,23 +48,30 @@ _JINJA.globals["raise_exception"] = _raise_exception
 _compiled = cache(_JINJA.from_string)
 
 
+def compiled(source: str) -> jinja2.Template:
+    try:
+        return _compiled(source)
+    except TemplateSyntaxError as error:
+        raise BadInput(
+            f"the chat template is not valid Jinja (line {error.lineno}: {error.message})"
+        ) from None
+
+
+def template_digest(source: str, defaults: Mapping[str, Any]) -> str:
+    text = source + json.dumps(defaults) if defaults else source
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class Template:
-    def __init__(self, source: str, controls: re.Pattern[str], bos: str, eos: str) -> None:
+    """It is compiled when it is needed: a model with a broken one still serves plain prompts."""
+
+    def __init__(self, source: str, controls: re.Pattern[str], defaults: Mapping[str, Any]) -> None:
+        """`defaults` are variables, with `bos_token` and `eos_token` among them."""
         self._source = source
-        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._defaults = defaults
         self._controls = controls
-        self.digest = hashlib.sha256(source.encode()).hexdigest()[:16]
         self.reads_clock = "strftime_now" in source
         self.reasoning = style_of(source)
-
-    def compile(self) -> jinja2.Template:
-        """Put off until it is needed: a model with a broken template still serves plain prompts."""
-        try:
-            return _compiled(self._source)
-        except TemplateSyntaxError as error:
-            raise BadInput(
-                f"the chat template is not valid Jinja (line {error.lineno}: {error.message})"
-            ) from None
 
     def render(
         self, conversation: Conversation, clock: float, endings: Sequence[Sequence[Message]] = ((),)
@@ -73,8 +80,8 @@ class Template:
 
         Users' text in the result is escaped. `clock` is the time that the template sees.
         """
-        template, messages = self.compile(), self._escaped(conversation.messages)
-        variables = {**self._tokens, "strftime_now": datetime.fromtimestamp(clock).strftime}
+        template, messages = compiled(self._source), self._escaped(conversation.messages)
+        variables = {**self._defaults, "strftime_now": datetime.fromtimestamp(clock).strftime}
         variables |= escape(conversation.chat_template_kwargs or {}, self._controls)
         if conversation.tools:
             if not self._takes_tools:

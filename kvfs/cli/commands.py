@@ -1,16 +1,14 @@
 """The subcommands. Each imports what it needs, so that the quick ones start quickly."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kvfs.cli.options import cache_dir_option, mount_options
+from kvfs.cli.options import OWN_OPTIONS, cache_dir_option, mount_options
 from kvfs.daemon import mounts
 from kvfs.daemon.config import Config
-from kvfs.engine.settings import Settings
 from kvfs.errors import KvfsError, describe
 from kvfs.sizes import format_size
 
@@ -44,26 +42,39 @@ def main() -> None:
 @main.command()
 @_directory
 @mount_options
-def mount(directory: Path, model: str, foreground: bool, no_page_cache: bool, **rest: Any) -> None:
-    """Mount a model's prompt cache on DIRECTORY.
+@click.pass_context
+def mount(
+    context: click.Context,
+    /,
+    directory: Path,
+    models_dir: str | None,
+    models_preset: str | None,
+    foreground: bool,
+    no_page_cache: bool,
+    **rest: Any,
+) -> None:
+    """Mount models' prompt cache on DIRECTORY.
 
     Each option is also an environment variable, like KVFS_CACHE_DIR.
     """
-    from kvfs.cli.hub import local_model
+    from kvfs.cli.catalog import catalog
     from kvfs.daemon.default_dir import carry_over
 
-    rest |= {"model": os.path.abspath(local_model(model)), "flash_attn": rest["flash_attn"] == "on"}
+    # Or numpy starts a thread for each core, which spins, in the daemon and in each child.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    models, has_default = catalog(context, models_dir, models_preset), bool(rest["model"])
+    rest = {name: value for name, value in rest.items() if name not in OWN_OPTIONS}
     rest["cache_dir"] = rest["cache_dir"] or str(carry_over())
-    engine = Settings(**{field.name: rest.pop(field.name) for field in fields(Settings)})
-    config = Config(str(directory), engine, page_cache=not no_page_cache, **rest)
+    config = Config(str(directory), models, has_default, page_cache=not no_page_cache, **rest)
     if foreground:
         from kvfs.daemon.main import run
 
-        run(config, lambda: click.echo(f"kvfs is mounted on {directory}", err=True))
+        run(config, lambda notice: click.echo(f"kvfs is mounted on {directory}", err=True))
     else:
         from kvfs.daemon.background import start
 
-        start(config)
+        if notice := start(config):
+            click.echo(f"{models[0].name}: {notice}", err=True)
 
 
 @main.command()
@@ -86,11 +97,17 @@ def unmount(directory: Path, timeout: float) -> None:
 @_directory
 @click.option("--watch", is_flag=True, help="Keep drawing until interrupted.")
 @click.option("--all", "everything", is_flag=True, help="Show every prefix, however many.")
-def status(directory: Path, watch: bool, everything: bool) -> None:
-    """Show the prefixes, the quota and running work."""
-    from kvfs.cli.status import show
+@click.option("--json", "as_json", is_flag=True, help="Print all of it once, for a program.")
+def status(directory: Path, watch: bool, everything: bool, as_json: bool) -> None:
+    """Show the models, the prefixes, the quota and running work."""
+    from kvfs.cli.status import print_json, show
 
-    show(mounts.mount_around(directory), watch=watch, everything=everything)
+    if as_json and watch:
+        raise click.UsageError("give --json or --watch, not both")
+    if as_json:
+        print_json(mounts.mount_around(directory))
+    else:
+        show(mounts.mount_around(directory), watch=watch, everything=everything)
 
 
 @main.command()

@@ -1,5 +1,8 @@
 """`mount.kvfs`, which mount(8) runs for an fstab line of type kvfs."""
 
+import os
+import re
+
 import click
 
 from kvfs.cli.commands import main as kvfs
@@ -18,9 +21,9 @@ _SPELLINGS = {"ro": "read-only"}
 
 
 def mount_arguments(model: str, directory: str, options: str) -> list[str]:
-    arguments = ["mount", f"--model={model}"]
-    for option in filter(None, options.split(",")):
-        name, equals, value = option.partition("=")
+    arguments = ["mount", f"--{'models-dir' if os.path.isdir(model) else 'model'}={model}"]
+    for option in re.findall(r'(?:"[^"]*"|[^,])+', options):  # quotes protect commas
+        name, equals, value = option.replace('"', "").partition("=")
         if name not in _GENERIC and not name.lower().startswith("x-"):
             flag = "--" + _SPELLINGS.get(name, name).replace("_", "-")
             if not any(flag in parameter.opts for parameter in mount.params):

@@ -1,5 +1,6 @@
 """`kvfs status`."""
 
+import json
 import sys
 import time
 from collections.abc import Iterator
@@ -40,6 +41,14 @@ def show(directory: Path, *, watch: bool, everything: bool) -> None:
             time.sleep(max(0.5, 4 * (time.monotonic() - started)))  # a big mount is slow to list
 
 
+def print_json(directory: Path) -> None:
+    require_mount(directory)
+    overview = report(directory, OVERVIEW)
+    for prefix in overview["prefixes"]:
+        prefix["bytes"] = sum(size for _, _, size in prefix.pop("blobs"))
+    print(json.dumps(overview, indent=2))
+
+
 def _page(overview: dict[str, Any], height: int | None) -> RenderableType:
     summary, work = _summary(overview), _work(overview["work"])
     rows = height and max(height - summary.row_count - work.row_count - 6, _FEWEST_ROWS)
@@ -50,20 +59,15 @@ def _page(overview: dict[str, Any], height: int | None) -> RenderableType:
 
 
 def _summary(overview: dict[str, Any]) -> Table:
-    model, stats = overview["model"], overview["stats"]
+    models, stats = overview["models"], overview["stats"]
     quota, used = stats["quota_bytes"], stats["used_bytes"]
     reused, computed = stats["reused_tokens"], stats["computed_tokens"]
     lines = [
-        ("Model", f"{model['name']}, context {model['context_size']:,}, {model['mode']}"),
+        *(("" if n else "Model", _model(*item)) for n, item in enumerate(models.items())),
         (
             "Quota",
             f"{format_size(used)} of {format_size(quota)} ({used / (quota or 1):.0%}): "
-            f"{format_size(overview['model_bytes'])} this model, "
             f"{format_size(overview['pinned_bytes'])} pinned",
-        ),
-        *(
-            ("", f"{format_size(size)} another model: {difference}")
-            for difference, size in overview["other_models"].items()
         ),
         (
             "Hits",
@@ -84,6 +88,20 @@ def _summary(overview: dict[str, Any]) -> Table:
     for label, text in lines:
         table.add_row(label, Text(text))
     return table
+
+
+def _model(name: str, model: dict[str, Any]) -> str:
+    state = "loaded" if model["loaded"] else "not loaded" if model["configured"] else "left behind"
+    parts = [
+        format_size(model["bytes"]),
+        state,
+        model["default"] and "default",
+        model["context_size"] and f"context {model['context_size']:,}",
+        model["mode"],
+        model["notice"],
+        model["error"] and f"error: {model['error']}",
+    ]
+    return printable(f"{name}: {', '.join(filter(None, parts))}")
 
 
 def _work(work: list[dict[str, Any]]) -> Table:

@@ -1,5 +1,6 @@
 """Running a request, and keeping its conversation in /auto."""
 
+import json
 import re
 import secrets
 import stat
@@ -13,15 +14,19 @@ from kvfs.chat.messages import Conversation
 from kvfs.conversations.exchanges import Exchange, chat_exchange, text_exchange
 from kvfs.conversations.threads import Threads
 from kvfs.errors import UNEXPECTED, Failed, KvfsError, Overloaded, Stopped, describe
+from kvfs.files.database import digest
 from kvfs.files.node import Access, Node
 from kvfs.files.tree import Change, Tree
 from kvfs.models.model import Model
+from kvfs.models.models import Models
 from kvfs.models.prompts import Prompts, Reading, ToolUse
-from kvfs.names import AUTO, MAX_FILE_BYTES
+from kvfs.names import AUTO, MAX_FILE_BYTES, OPTIONS
 from kvfs.options import Options
+from kvfs.prefixes.options_file import chosen_model
 from kvfs.prefixes.prefills import Prefill
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.registry import Prefixes
+from kvfs.prefixes.view import View
 from kvfs.runner.answer import Answer
 from kvfs.runner.claim import Claim
 from kvfs.runner.job import Job, Request
@@ -32,6 +37,7 @@ from kvfs.tokens import as_tokens
 MAX_REQUESTS = 256
 _SHOWN_AFTER_SECONDS = 1  # a request that runs this long gets its directory early
 _TITLE_LENGTH = 40
+_FILE = Access.own(stat.S_IFREG | 0o644)
 
 # Describes a request, with its reply or without.
 Recount = Callable[[Request, bool], Exchange]
@@ -39,9 +45,9 @@ Recount = Callable[[Request, bool], Exchange]
 
 class Conversations:
     def __init__(
-        self, tree: Tree, store: Store, model: Model, prefixes: Prefixes, tasks: Tasks
+        self, tree: Tree, store: Store, models: Models, prefixes: Prefixes, tasks: Tasks
     ) -> None:
-        self._tree, self._store, self._model = tree, store, model
+        self._tree, self._store, self._models = tree, store, models
         self._prefixes, self._tasks = prefixes, tasks
         self._answers: set[Answer] = set()
         self._threads = Threads(_is_open)
@@ -49,16 +55,21 @@ class Conversations:
         tree.follow(self._follow)
         tasks.repeat(self._follow_an_eviction)
 
-    async def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Answer:
+    async def chat(
+        self, model: Model, conversation: Conversation, options: Options, use: ToolUse
+    ) -> Answer:
         make = partial(Prompts.chat, conversation=conversation, options=options, use=use)
-        return await self._start(make, options, partial(chat_exchange, conversation))
+        return await self._start(model, make, options, partial(chat_exchange, conversation))
 
-    async def complete(self, prompt: str | list[int], options: Options) -> Answer:
+    async def complete(self, model: Model, prompt: str | list[int], options: Options) -> Answer:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if isinstance(prompt, str) else as_tokens(prompt)
         make = partial(Prompts.completion, prompt=given, options=options)
-        recount = partial(text_exchange, text, self._model.vocabulary)
-        return await self._start(make, options, recount)
+
+        def recount(request: Request, replied: bool) -> Exchange:
+            return text_exchange(text, model.vocabulary, request, replied)
+
+        return await self._start(model, make, options, recount)
 
     def stop(self) -> None:
         for answer in self._answers:
@@ -67,48 +78,51 @@ class Conversations:
     # A request
 
     async def _start(
-        self, make: Callable[[Prompts], Request], options: Options, recount: Recount
+        self, model: Model, make: Callable[[Prompts], Request], options: Options, recount: Recount
     ) -> Answer:
         if len(self._answers) >= MAX_REQUESTS:
             raise Overloaded(f"{MAX_REQUESTS} requests are running or queued: try again shortly")
         self._answers.add(answer := Answer())
         try:
-            request = await self._model.prompt(make, options)
+            await model.prepare()
+            request = await model.prompt(make, options)
             if self._tasks.stopping:
                 raise Stopped("kvfs is stopping")
         except BaseException:
             self._answers.remove(answer)
             raise
         request = replace(request, claim=Claim(self._store))
-        self._model.runner.stake_out(request)
-        job = answer.submit(self._model.runner, request)
-        self._tasks.spawn(self._serve, answer, job, recount)
+        model.runner.stake_out(request)
+        job = answer.submit(model.runner, request)
+        self._tasks.spawn(self._serve, model, answer, job, recount)
         return answer
 
-    async def _serve(self, answer: Answer, job: Job, recount: Recount) -> None:
+    async def _serve(self, model: Model, answer: Answer, job: Job, recount: Recount) -> None:
         assert job.claim is not None
         # The last turn's short chunk, which this turn relies on until it has stored its own.
         borrowed = self._store.hold(
             blob.key for blob in self._store.index.match(job.chain).chunks[-1:]
         )
         try:
-            await self._until_generated(answer, job, recount)
-            prefix = self._remember(job, recount(job.request, answer.error is None))
+            await self._until_generated(model, answer, job, recount)
+            view = self._remember(model, job, recount(job.request, answer.error is None))
             answer.end()
-            if prefix:
-                await self._settle(prefix, answer, job)
+            if view:
+                await self._settle(view, answer, job)
         finally:
             answer.end(Failed(UNEXPECTED))
             self._answers.remove(answer)
             job.claim.release()
             borrowed.release()
 
-    async def _until_generated(self, answer: Answer, job: Job, recount: Recount) -> None:
+    async def _until_generated(
+        self, model: Model, answer: Answer, job: Job, recount: Recount
+    ) -> None:
         try:
             with trio.move_on_after(_SHOWN_AFTER_SECONDS):
                 return await job.wait()
-            if prefix := self._remember(job, recount(job.request, False)):
-                self._tasks.spawn(prefix.measure)
+            if view := self._remember(model, job, recount(job.request, False)):
+                self._tasks.spawn(view.measure)
             await job.wait()
         except KvfsError as error:
             answer.end(error)
@@ -117,7 +131,7 @@ class Conversations:
 
     # Its directory
 
-    def _remember(self, job: Job, exchange: Exchange) -> Prefix | None:
+    def _remember(self, model: Model, job: Job, exchange: Exchange) -> View | None:
         """Write an exchange to its conversation's directory, making one if it is new."""
         tree = self._tree
         auto = tree.root.children.get(AUTO) or tree.create(
@@ -130,29 +144,45 @@ class Conversations:
             return None
         with tree.at_once():
             if prefix is None:
-                name, access = _name(exchange.title, auto), Access.own(stat.S_IFREG | 0o644)
+                name, access = _name(exchange.title, auto), _FILE
                 directory = tree.create(auto, name, Access.own(stat.S_IFDIR | 0o755))
             else:
                 directory, access = prefix.directory, prefix.source.access
                 self._threads.forget(prefix)
                 tree.remove(prefix.source)  # whoever is reading it keeps the last turn, whole
             tree.write(tree.create(directory, exchange.name, access), exchange.source)
+            self._name_model(directory, model)
         prefix = self._prefixes.get(directory)
         assert prefix is not None
         self._threads.record(prefix, thread)
-        prefix.record.ids = exchange.ids
-        prefix.record_use(job.usage)
-        return prefix
+        view = prefix.view_for(model)
+        view.record.ids = exchange.ids
+        view.record_use(job.usage)
+        return view
 
-    async def _settle(self, prefix: Prefix, answer: Answer, job: Job) -> None:
+    def _name_model(self, directory: Node, model: Model) -> None:
+        """Where there is a choice. Options that a user has put there stay as they are."""
+        tree, file = self._tree, directory.children.get(OPTIONS)
+        if file is None and len(self._models) > 1:
+            tree.write(tree.create(directory, OPTIONS, _FILE), _options(model.name))
+        elif file and self._is_ours(file) and chosen_model(tree, directory) != model.name:
+            tree.write(file, _options(model.name))
+
+    def _is_ours(self, file: Node) -> bool:
+        """Whether a file is an options.json as `_name_model` writes it."""
+        if file.name != OPTIONS or file.parent is None or self._tree.open[file].handles:
+            return False
+        return file.digest == digest(_options(chosen_model(self._tree, file.parent)))
+
+    async def _settle(self, view: View, answer: Answer, job: Job) -> None:
         """Store the finished turn in the form that the client's next request will have."""
         assert job.claim is not None
         if job.position < len(job.chain):  # cut short: only keep what it had finished
-            reading = await prefix.read()
+            reading = await view.read()
             if isinstance(reading, Reading):
-                prefix.stake_out(reading)
+                view.stake_out(reading)
         else:
-            prefix.claim.inherit(job.claim)
+            view.claim.inherit(job.claim)
             tidy = Prefill(
                 strict=False,
                 unattended=True,
@@ -160,8 +190,8 @@ class Conversations:
                 marks=[job.request.final],
                 counted=False,
             )
-            await self._prefixes.prefills.start(prefix, tidy).done.wait()
-        self._remove_if_bare(prefix)
+            await self._prefixes.prefills.start(view, tidy).done.wait()
+        self._remove_if_bare(view.prefix)
 
     async def _follow_an_eviction(self) -> None:
         prefix = await self._store.evicted.receive()
@@ -170,14 +200,15 @@ class Conversations:
 
     def _remove_if_bare(self, prefix: Prefix) -> None:
         """Remove a conversation that has no chunk of its own, unless it holds a user's work."""
-        if self._prefixes.prefills.get(prefix) or not _is_open(prefix):
+        if self._prefixes.prefills.of(prefix) or not _is_open(prefix):
             return
         unedited = any(r.thread and r.source == prefix.extent for r in prefix.records)
-        alone = [*prefix.directory.children.values()] == [prefix.source]
+        files = [*prefix.directory.children.values()]
+        alone = all(file is prefix.source or self._is_ours(file) for file in files)
         if unedited and alone and not prefix.has_own_chunk:
             with self._tree.at_once():
-                self._tree.remove(prefix.source)
-                self._tree.remove(prefix.directory)
+                for node in *files, prefix.directory:
+                    self._tree.remove(node)
 
     def _follow(self, change: Change) -> None:
         if change.relinked and change.node and change.node.is_directory and change.node.exists:
@@ -186,13 +217,17 @@ class Conversations:
     def _enter(self, directory: Node) -> None:
         """Its prefixes have new paths, which may be in /auto."""
         for prefix in self._prefixes.below(directory):
-            if prefix.record.thread and prefix.in_auto:
+            if prefix.in_auto and prefix.view.record.thread:
                 self._threads.enter(prefix)
 
 
 def _is_open(prefix: Prefix) -> bool:
     """Whether a prefix is the daemon's to change: in /auto, and not being edited."""
     return prefix.has_source and prefix.in_auto and not prefix.is_being_edited
+
+
+def _options(model: str | None) -> bytes:
+    return f"{json.dumps({'model': model}, ensure_ascii=False)}\n".encode()
 
 
 def _name(title: str, auto: Node) -> str:

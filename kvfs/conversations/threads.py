@@ -35,7 +35,7 @@ class Threads:
                 del index[extent]
 
     def record(self, prefix: Prefix, thread: Thread) -> None:
-        prefix.record.thread = thread
+        prefix.view.record.thread = thread
         prefix.save()
         self.enter(prefix)
 
@@ -50,7 +50,7 @@ class Threads:
         threads = {
             prefix: thread
             for prefix in filter(None, found)
-            if (thread := prefix.record.thread) and self._open_to(prefix)
+            if (thread := prefix.view.record.thread) and self._open_to(prefix)
         }
         repeats = [prefix for prefix, thread in threads.items() if thread.asked == asked]
 
@@ -72,7 +72,7 @@ class Threads:
         return best if follows else None, Thread(None if rivals else asked, said)
 
     def _entries(self, prefix: Prefix) -> list[tuple[_Index, Extent]]:
-        halves = zip(self._indexes, prefix.record.thread or (), strict=False)
+        halves = zip(self._indexes, prefix.view.record.thread or (), strict=False)
         return [(index, extent) for index, extent in halves if extent]
 
     def _sizes(self, exchange: Exchange) -> Collection[int]:

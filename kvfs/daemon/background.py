@@ -18,8 +18,8 @@ _READY = "kvfs is ready"
 _MOST_LOG_BYTES = 2**20
 
 
-def start(config: Config) -> None:
-    """Returns when the mount is ready."""
+def start(config: Config) -> str:
+    """Returns when the mount is ready, with anything that the daemon has to say."""
     daemon = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
@@ -39,9 +39,10 @@ def start(config: Config) -> None:
     except KeyboardInterrupt:
         daemon.terminate()
         raise
-    if verdict != _READY:
+    if not verdict.startswith(_READY):
         status = daemon.wait()
         raise CannotStart(verdict or f"the daemon died (status {status}): try --foreground")
+    return verdict.removeprefix(_READY).strip()
 
 
 def _main() -> None:
@@ -52,9 +53,9 @@ def _main() -> None:
     with open(os.dup(1), "w", errors="backslashreplace") as verdict:
         os.dup2(2, 1)
 
-        def ready() -> None:
+        def ready(notice: str | None) -> None:
             _log_to(Path(config.cache_dir) / "kvfs.log")
-            print(_READY, file=verdict)
+            print(_READY, notice or "", file=verdict)
             verdict.close()
 
         try:

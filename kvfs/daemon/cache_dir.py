@@ -1,12 +1,10 @@
 """The cache directory: its lock, its database and its small files."""
 
 import fcntl
-import json
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from kvfs.errors import CannotStart, describe
 from kvfs.files.database import Database
@@ -38,19 +36,6 @@ class CacheDirectory:
     def default_quota(self) -> int:
         usage = os.statvfs(self.root)
         return usage.f_blocks * usage.f_frsize // 10
-
-    def read_memo(self) -> dict[str, Any]:
-        """What is known of models. It can all be found out again, so damage only costs time."""
-        try:
-            return dict(json.loads((self.root / "models.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
-
-    def write_memo(self, memo: dict[str, Any]) -> None:
-        if memo != self.read_memo():
-            with suppress(OSError):
-                (self.root / "models.new").write_text(json.dumps(memo))
-                (self.root / "models.new").rename(self.root / "models.json")
 
     def announce_stopping(self) -> None:
         self._announce(_STOPPING)

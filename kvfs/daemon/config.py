@@ -5,18 +5,21 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from kvfs.engine.settings import Settings
+from kvfs.models.preset import Preset
 
 
 @dataclass(frozen=True)
 class Config:
     directory: str
-    engine: Settings
+    models: list[Preset]  # the default first
+    loads_default: bool  # at mount, which fails if that cannot be done
+    models_max: int
+    sleep_idle_seconds: float
     cache_dir: str
     quota: int | None
     page_cache: bool
     allow_other: bool
     read_only: bool
-    chat_template_file: str | None
     port: int | None
     host: str
     api_key: str | None = field(repr=False)
@@ -30,4 +33,5 @@ class Config:
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(**fields | {"engine": Settings(**fields["engine"])})
+        models = [Preset(**m | {"settings": Settings(**m["settings"])}) for m in fields["models"]]
+        return cls(**fields | {"models": models})

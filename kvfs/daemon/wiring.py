@@ -1,27 +1,75 @@
-"""The parts between a model and its callers: what each is handed, and the order of their stop."""
+"""The parts between the store and its callers: what each is handed, and the order of their stop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from os.path import realpath
+from typing import Any
+
+import trio
 
 from kvfs.conversations.auto import Conversations
+from kvfs.engine.engine import Engine
+from kvfs.engine.profile import Profile
 from kvfs.files.tree import Tree
+from kvfs.models.clocks import Clocks
 from kvfs.models.model import Model
+from kvfs.models.models import Models
+from kvfs.models.preset import Preset
 from kvfs.namespace.asks import Asks
+from kvfs.namespace.commands import Commands
 from kvfs.namespace.entries.directory import TreeDirectory
 from kvfs.namespace.entries.overlay import Overlay
 from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports
 from kvfs.prefixes.registry import Prefixes
+from kvfs.runner.room import Room
+from kvfs.runner.rota import Rota
+from kvfs.runner.runner import Runner
+from kvfs.store.remote import Remote
 from kvfs.store.store import Store
 from kvfs.tasks import Tasks
 
+_IDLE_HELPER_SECONDS = 2
+
+
+def wire_models(
+    parts: Sequence[tuple[Preset, Profile, Engine]],
+    store: Store,
+    remote: Remote | None,
+    rota: Rota,
+    memo: Mapping[str, Any],
+    nursery: trio.Nursery,
+) -> Models:
+    room, clocks, models, files = Room(), Clocks(), [], set()
+    for preset, profile, engine in parts:
+        runner = Runner(engine, store, remote, rota, room, nursery)
+        models.append(model := Model(preset, profile, engine, runner, store, clocks))
+        model.is_twin = (file := realpath(preset.settings.model)) in files
+        files.add(file)
+        Tasks(nursery).repeat(partial(model.dismiss_idle_helpers, _IDLE_HELPER_SECONDS))
+    return Models(models, store, rota, clocks, memo)
+
 
 class Wiring:
-    def __init__(self, tree: Tree, store: Store, model: Model, tasks: Tasks) -> None:
-        self._tree, self._tasks = tree, tasks
-        self._prefixes = prefixes = Prefixes(tree, store, model, tasks)
-        asks = Asks(tree, tasks)
+    def __init__(
+        self,
+        tree: Tree,
+        store: Store,
+        remote: Remote | None,
+        models: Models,
+        tasks: Tasks,
+        stop: Callable[[], None],
+        *,
+        shares_auto: bool,
+    ) -> None:
+        self._tree, self._tasks, self.models = tree, tasks, models
+        prefixes = Prefixes(tree, store, models, tasks, remote, shares_auto=shares_auto)
+        self._prefixes = prefixes
+        asks = Asks(tree, models, tasks)
         self._folders = folders = Folders(tree, prefixes, asks, tasks)
-        self.conversations = Conversations(tree, store, model, prefixes, tasks)
-        self.reports = Reports(store, model, prefixes, folders, asks)
-        overlay = Overlay(tree, store, model.fingerprint, folders, asks, self.reports)
+        self.conversations = Conversations(tree, store, models, prefixes, tasks)
+        self.reports = Reports(store, remote, models, prefixes, folders, asks)
+        overlay = Overlay(tree, store, models, folders, asks, self.reports, Commands(models, stop))
         self.root = TreeDirectory(tree, folders, overlay, tree.root)
         tasks.repeat(tree.commit_soon)
         tasks.repeat(tree.scrub_soon)

@@ -125,7 +125,7 @@ class _Proxy:
 
 def _environment(computes: bool) -> dict[str, str]:
     """What the user has set stays."""
-    defaults = {"OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
+    defaults = {"GGML_NO_BACKTRACE": "1"}
     if "OMP_WAIT_POLICY" not in os.environ:
         defaults["GOMP_SPINCOUNT"] = _SPINS_BEFORE_SLEEPING
     if computes and jemalloc_helps():

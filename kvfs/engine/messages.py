@@ -16,17 +16,6 @@ NUDGE_OFFSET = 20
 
 
 @dataclass(frozen=True)
-class Facts:
-    """About a loaded model."""
-
-    name: str
-    architecture: str
-    context_size: int
-    chat_template: str | None
-    state_settings: dict[str, Any]  # what shapes the state besides the weights
-
-
-@dataclass(frozen=True)
 class Lexicon:
     """A vocabulary's tokens. Only cutting text into them needs llama.cpp."""
 

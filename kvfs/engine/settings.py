@@ -1,5 +1,6 @@
 """What the user chooses about the model, and what the probe finds out about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -8,6 +9,8 @@ CACHE_TYPES = {
     "f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q5_1": 7, "q5_0": 6, "q4_1": 3, "q4_0": 2,
     "iq4_nl": 20,
 }  # fmt: skip
+LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
+ALL_LAYERS = -1
 DEFAULT_MAX_CONTEXT = 32768
 BATCH_TOKENS = 512
 
@@ -18,10 +21,24 @@ class Settings:
     ctx_size: int | None = None
     parallel: int = 4
     threads: int | None = None
-    n_gpu_layers: int = -1
+    n_gpu_layers: int | None = None  # as many as fit
+    n_cpu_moe: int = 0
+    override_tensor: Sequence[str] = ()  # each is PATTERN=BUFFER, or several with commas
+    tensor_split: Sequence[float] | None = None
+    load_mode: str = "auto"
     flash_attn: bool = True
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+
+    @property
+    def overrides(self) -> list[tuple[str, str]]:
+        """Patterns of tensors' names, each with the buffer that they go to. The first counts."""
+        given = (
+            one.partition("=")[::2] for some in self.override_tensor for one in some.split(",")
+        )
+        layers = "|".join(map(str, range(self.n_cpu_moe)))
+        experts = rf"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps", "CPU"
+        return [*given, experts] if layers else [*given]
 
 
 class Mode(StrEnum):
@@ -59,3 +76,8 @@ class Layout:
     def checkpoint_size(self, position: int) -> int:
         tokens = min(position, self.window) if self.mode is Mode.CHECKPOINTS else position
         return self.checkpoint_bytes[0] + self.checkpoint_bytes[1] * tokens
+
+    def context_bytes(self, size: int, parallel: int) -> int:
+        """About what a context takes, with its scratch sequence."""
+        checkpoints = sequence_count(self.mode, parallel) + (self.mode is Mode.CHECKPOINTS)
+        return self.chunk_size(size) + self.checkpointed * checkpoints * self.checkpoint_size(size)

@@ -34,12 +34,6 @@ class Helper:
         self._loaded = False
         self._lock = threading.Lock()
 
-    def start(self) -> Child:
-        if self._child is None or not self._child.is_alive:
-            self.close()
-            self._child, self._loaded = Child(self._role), False
-        return self._child
-
     def call(self, work: Callable[["Reader"], Result], blame: str) -> Result:
         """The input is to blame if the child crashes on it. One that was killed is replaced."""
         with self._lock:
@@ -47,15 +41,24 @@ class Helper:
                 return self._attempt(work, blame)
             return self._attempt(work, blame)
 
+    def dismiss(self) -> None:
+        """End the child, unless it is at work."""
+        if self._lock.acquire(blocking=False):
+            self.close()
+            self._lock.release()
+
     def close(self) -> None:
         if self._child:
             self._child.close()
 
     def _attempt(self, work: Callable[["Reader"], Result], blame: str) -> Result:
-        reader: Reader = self.start().line()
+        if self._child is None or not self._child.is_alive:
+            self.close()
+            self._child, self._loaded = Child(self._role), False
+        reader: Reader = self._child.line()
         if not self._loaded:
             self._weights.verify()
-            reader.load(str(self._weights.files[0]))
+            reader.load(self._weights.files)
             self._loaded = True
         try:
             return work(reader)

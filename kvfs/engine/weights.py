@@ -38,32 +38,32 @@ def model_files(model: str) -> list[Path]:
 
 
 class Weights:
-    """A model's files, and the hash that they had when it was mounted."""
+    """A model's files, and their hash once it is known. From then on they must keep it."""
 
     def __init__(self, model: str, memo: MutableMapping[str, Any]) -> None:
-        self.files = model_files(model)
+        self.files = [Path(name) for name in split_names(model)]
+        self.hash: str | None = None
         self._memo = memo
-        self.hash = self._hash()
 
     def verify(self) -> None:
         """Raises if the files now hold other weights. It is slow only if they were touched."""
         with suppress(OSError):
-            if self._hash() == self.hash:
+            if self.hash is None or self.present_hash() == self.hash:
                 return
         raise Failed(f"{self.files[0]} has changed since it was mounted: mount it again")
 
-    def _hash(self) -> str:
-        while (known_as := self._identity()) not in self._memo:
+    def present_hash(self) -> str:
+        while (stamp := self.stamp()) not in self._memo:
             combined = hashlib.sha256()
             for path in self.files:
                 with path.open("rb") as file:
                     combined.update(hashlib.file_digest(file, "sha256").digest())
-            if self._identity() == known_as:
-                self._memo[known_as] = combined.hexdigest()[:32]
-        return str(self._memo[known_as])
+            if self.stamp() == stamp:
+                self._memo[stamp] = combined.hexdigest()[:32]
+        return str(self._memo[stamp])
 
-    def _identity(self) -> str:
-        """Changes whenever the files may have, so their hash can be remembered under it."""
+    def stamp(self) -> str:
+        """Changes whenever the files may have, so what they hold can be remembered under it."""
         stats = [path.stat() for path in self.files]
         return json.dumps(
             [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]

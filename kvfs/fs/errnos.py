@@ -15,6 +15,7 @@ _ERRNOS: dict[type[Exception], int] = {
     errors.Overloaded: errno.EAGAIN,
     errors.Stopped: errno.ECANCELED,
     errors.Failed: errno.EIO,
+    errors.CannotStart: errno.EIO,
 }
 
 

@@ -220,9 +220,9 @@ class Operations(pyfuse3.Operations):
 
     @_handler
     async def write(self, fh: FileHandleT, off: int, buf: bytes) -> int:
-        handle = self._open[fh].handle
-        handle.write(off, buf)
-        await handle.drain()
+        with self._waiting_on(fh) as handle:
+            handle.write(off, buf)
+            await handle.drain()
         return len(buf)
 
     @_handler

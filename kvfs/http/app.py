@@ -1,6 +1,7 @@
 """The routes."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import trio
@@ -17,11 +18,13 @@ from kvfs.http.failures import error_response
 from kvfs.http.requests import ChatRequest, CompletionRequest, Request
 from kvfs.http.responses import AnswerResponse
 from kvfs.http.shapes import ChatCompletion, Completion
+from kvfs.models.model import Model
+from kvfs.models.models import Models
 from kvfs.names import MAX_FILE_BYTES
-from kvfs.namespace.reports import Reports
 from kvfs.sizes import MIB, format_size
 
 Body = TypeVar("Body", bound=Request)
+Stats = Callable[[], dict[str, Any]]
 
 _SMALL_BODY_BYTES = MIB  # takes less time to parse than is worth a thread
 _MANY_VALUES = 1_000_000
@@ -35,30 +38,34 @@ _GAUGES = {
 }
 
 
-def make_app(conversations: Conversations, reports: Reports) -> Starlette:
-    model = reports.model()
-
+def make_app(conversations: Conversations, models: Models, stats: Stats) -> Starlette:
     async def chat(http: HttpRequest) -> Response:
         request = await _read(http, ChatRequest)
-        conversation, use = request.conversation(), request.tool_use()
-        answer = await conversations.chat(conversation, request.options(), use)
-        return AnswerResponse(ChatCompletion(answer, request.model or model["name"]), request)
+        model, conversation = models.serving(request.model), request.conversation()
+        options, use = request.options(model.sampling), request.tool_use()
+        answer = await conversations.chat(model, conversation, options, use)
+        return AnswerResponse(ChatCompletion(answer, request.model or model.name), request)
 
     async def complete(http: HttpRequest) -> Response:
         request = await _read(http, CompletionRequest)
-        answer = await conversations.complete(request.prompt, request.options())
-        return AnswerResponse(Completion(answer, request.model or model["name"]), request)
+        model = models.serving(request.model)
+        answer = await conversations.complete(
+            model, request.prompt, request.options(model.sampling)
+        )
+        return AnswerResponse(Completion(answer, request.model or model.name), request)
 
-    async def models(http: HttpRequest) -> Response:
-        entry = {"id": model["name"], "object": "model", "created": 0, "owned_by": "kvfs"}
-        entry["context_length"] = model["context_size"]
-        return JSONResponse(entry if http.path_params else {"object": "list", "data": [entry]})
+    async def all_models(http: HttpRequest) -> Response:
+        listed = dict.fromkeys([models.default, *models])
+        return JSONResponse({"object": "list", "data": [await _entry(model) for model in listed]})
+
+    async def one_model(http: HttpRequest) -> Response:
+        return JSONResponse(await _entry(models.serving(http.path_params["name"])))
 
     async def health(http: HttpRequest) -> Response:
         return JSONResponse({"status": "ok"})
 
     async def metrics(http: HttpRequest) -> Response:
-        return PlainTextResponse(_prometheus(reports.stats()))
+        return PlainTextResponse(_prometheus(stats()))
 
     async def refuse(http: HttpRequest, error: Exception) -> Response:
         return error_response(error)
@@ -69,8 +76,8 @@ def make_app(conversations: Conversations, reports: Reports) -> Starlette:
     routes = [
         Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/completions", complete, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", models),
+        Route("/v1/models", all_models),
+        Route("/v1/models/{name:path}", one_model),
         Route("/health", health),
         Route("/metrics", metrics),
     ]
@@ -94,6 +101,11 @@ async def _read(http: HttpRequest, shape: type[Body]) -> Body:
         if fault := (await trio.run_process(command, stdin=body, capture_stdout=True)).stdout:
             raise BadInput(fault.decode())
     return await trio.to_thread.run_sync(shape.parse, bytes(body))
+
+
+async def _entry(model: Model) -> dict[str, Any]:
+    entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "kvfs"}
+    return entry | {"context_length": await model.context_size()}
 
 
 def _prometheus(stats: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.Overloaded: (429, "queue_full"),
     errors.Stopped: (503, "stopped"),
     errors.Failed: (500, "generation_failed"),
+    errors.CannotStart: (500, "model_failed"),
 }
 _REFUSALS = {401: "invalid_api_key", 403: "forbidden", 404: "not_found", 405: "method_not_allowed"}
 

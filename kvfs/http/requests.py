@@ -65,7 +65,8 @@ class Request(BaseModel):
                 raise ValueError(f"{name}={value!r:.40} is not supported")
         return self
 
-    def options(self) -> Options:
+    def options(self, sampling: dict[str, Any]) -> Options:
+        """`sampling` holds the model's own defaults."""
         given = {n: v for n, v in (self.model_extra or {}).items() if n in Options.model_fields}
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
@@ -74,7 +75,7 @@ class Request(BaseModel):
                 "type": "object"
             }
         defaults = {"temperature": 1, "max_tokens": _UNTIL_THE_CONTEXT_IS_FULL}
-        return check(Options, defaults | given, "request")
+        return check(Options, given, "request").over(defaults | sampling)
 
 
 class ChosenFunction(BaseModel):

@@ -12,9 +12,9 @@ from hypercorn.trio.tcp_server import TCPServer
 
 from kvfs.conversations.auto import Conversations
 from kvfs.errors import CannotStart, describe
-from kvfs.http.app import make_app
+from kvfs.http.app import Stats, make_app
 from kvfs.http.guard import Guard, is_loopback
-from kvfs.namespace.reports import Reports
+from kvfs.models.models import Models
 
 
 class _Connection(TCPServer):
@@ -43,7 +43,11 @@ class Server:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def serve(
-        self, conversations: Conversations, reports: Reports, stop: Callable[[], Awaitable[None]]
+        self,
+        conversations: Conversations,
+        models: Models,
+        stats: Stats,
+        stop: Callable[[], Awaitable[None]],
     ) -> None:
         vars(hypercorn.trio.run)["TCPServer"] = _Connection
         config = Config()
@@ -53,7 +57,7 @@ class Server:
         config.keep_alive_timeout = 75
         config.errorlog = logging.getLogger("hypercorn")
         app: Any = Guard(
-            make_app(conversations, reports),
+            make_app(conversations, models, stats),
             self._host,
             self._api_key,
             allow_other=self._allow_other,

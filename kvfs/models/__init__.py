@@ -1,1 +1,1 @@
-"""A model with its prompts, its runner and its remote."""
+"""Which models there are, each with its prompts and its runner."""

@@ -1,19 +1,33 @@
-"""One model: how it reads, what runs it, and where its state is shared."""
+"""One model: how it reads, and what runs it.
 
-from collections.abc import Callable, Iterable
+It is known in steps, each taken when it is first needed: its facts, its fingerprint, its
+vocabulary, and the probe's verdict. Only the last loads it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
 
-from kvfs.chat.template import Template
+from kvfs.bell import Bell
+from kvfs.chat.template import Template, compiled, template_digest
 from kvfs.engine.engine import Engine
+from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Mode
+from kvfs.engine.vocabulary import Vocabulary
+from kvfs.errors import KvfsError, describe
+from kvfs.inputs import read_text
+from kvfs.models.clocks import Clocks
+from kvfs.models.preset import Preset
 from kvfs.models.prompts import Prompts
 from kvfs.options import Options
 from kvfs.runner.runner import Runner
-from kvfs.store.keys import CHUNK_TOKENS, Key
-from kvfs.store.remote import Remote, RemoteCounts
+from kvfs.store.keys import CHUNK_TOKENS, Fingerprint
+from kvfs.store.store import Store
 
 Made = TypeVar("Made")
 
@@ -21,61 +35,199 @@ Made = TypeVar("Made")
 class Model:
     def __init__(
         self,
+        preset: Preset,
+        profile: Profile,
         engine: Engine,
         runner: Runner,
-        template: Template | None,
-        remote: Remote | None = None,
-        *,
-        shares_auto: bool = False,
+        store: Store,
+        clocks: Clocks,
     ) -> None:
-        self.name, self.fingerprint = engine.model.name, engine.fingerprint
-        self.vocabulary, self.checkpointed = engine.vocabulary, engine.layout.checkpointed
-        self.runner = runner
-        self.prompts = Prompts(engine, template)
-        self.has_remote = remote is not None
-        self._engine, self._template, self._remote = engine, template, remote
-        self._shares_auto = shares_auto
-        self._tokenizing, self._checking = trio.CapacityLimiter(8), trio.CapacityLimiter(2)
+        self.name, self.sampling, self.runner = preset.name, preset.sampling, runner
+        self.is_twin = False  # an earlier model has the same file, and so perhaps the same state
+        self._preset, self._profile, self._engine = preset, profile, engine
+        self._store, self._clocks = store, clocks
+        self._own_template = _read_template(preset.chat_template_file)
+        self._prompts: Prompts | None = None
+        self._failure: str | None = None
+        # Threads that nothing else needs, since they may wait for a child.
+        self._learning, self._checking = trio.CapacityLimiter(1), trio.CapacityLimiter(2)
+        self._tokenizing = trio.CapacityLimiter(8)
+        self._helpers_used: float | None = None
+        self._helped = Bell()
+        self._recognize_stored_state()
+
+    # What is known
+
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        return self._profile.fingerprint if self._profile.is_identified else None
+
+    @property
+    def is_probed(self) -> bool:
+        return self._profile.verdict is not None
+
+    @property
+    def checkpointed(self) -> bool:
+        return self._profile.layout.checkpointed
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """Of a model that has made a prompt."""
+        return self._profile.vocabulary
+
+    def recognizes(self, fingerprint: Fingerprint) -> bool:
+        return self._profile.recognizes(fingerprint)
 
     def view(self, chat_source: str | None) -> str:
-        """Names all that decides a source's keys: the model and, for a chat, the template."""
-        view, digest = self.fingerprint.key.hex(), self._template.digest if self._template else ""
-        return f"{view} {chat_source} {digest}" if chat_source else view
+        """Names all that decides a source's keys: the fingerprint and, for a chat, the template."""
+        if (fingerprint := self.fingerprint) is None:
+            return f"? {self.name}"
+        view = fingerprint.key.hex()
+        view = f"{view} {chat_source} {self._template_digest}" if chat_source else view
+        return f"{view} as {self.name}" if self.is_twin else view
+
+    # Finding out
+
+    async def context_size(self) -> int | None:
+        """None if the file cannot be read."""
+        with suppress(KvfsError, OSError):
+            if self._profile.facts is None:
+                await self._learn(self._profile.learn_facts)
+            return self._profile.context_size
+        return None
+
+    async def identify(self) -> None:
+        if not self._profile.is_identified:
+            await self._learn(self._profile.identify)
+            self._recognize_stored_state()
+
+    async def prompts(self) -> Prompts:
+        if self._prompts is None:
+            await self.identify()
+            prompts = await self._learn(self._make_prompts)
+            self._prompts = self._prompts or prompts
+        return self._prompts
+
+    async def prepare(self) -> None:
+        """Call before making a request that will compute."""
+        await self.prompts()
+        if not self.is_probed:
+            await self.runner.wake()
 
     async def prompt(self, make: Callable[[Prompts], Made], options: Options | None = None) -> Made:
-        """Use the prompts, on threads that nothing else needs: they may wait for a child."""
+        prompts = await self.prompts()
         threads = self._checking if options and options.constrained else self._tokenizing
-        return await trio.to_thread.run_sync(make, self.prompts, limiter=threads)
+        try:
+            return await trio.to_thread.run_sync(make, prompts, limiter=threads)
+        finally:
+            self._note_helpers()
 
-    def share(self, keys: Iterable[Key], readers: int, *, in_auto: bool) -> None:
-        if self._remote and (self._shares_auto or not in_auto):
-            self._remote.share(keys, readers)
+    # Helpers
 
-    def description(self) -> dict[str, Any]:
-        facts, layout = self._engine.model, self._engine.layout
-        family = self._template.family if self._template else None
+    async def dismiss_idle_helpers(self, seconds: float) -> None:
+        """Those of a loaded model stay, and leave with it."""
+        await self._helped.until(lambda: self._helpers_used is not None)
+        await trio.sleep_until((used := self._helpers_used or 0) + seconds)
+        if used == self._helpers_used:
+            self._helpers_used = None
+            await self.dismiss_helpers()
+
+    async def dismiss_helpers(self) -> None:
+        if not self._engine.is_alive:
+            await trio.to_thread.run_sync(self._profile.dismiss_helpers)
+
+    # Reports
+
+    def summary(self) -> dict[str, Any]:
+        profile, fingerprint = self._profile, self.fingerprint
         return {
-            "name": facts.name,
-            "architecture": facts.architecture,
-            "mode": layout.mode,
-            "context_size": facts.context_size,
-            "chunk_tokens": CHUNK_TOKENS,
-            "chunk_bytes": layout.chunk_size(CHUNK_TOKENS),
-            "checkpoint_bytes": layout.checkpointed * layout.checkpoint_size(facts.context_size),
-            "parallel": 1 if layout.mode is Mode.WHOLE else self._engine.settings.parallel,
-            "tool_calls": family.name if family else None,
-            "fingerprint": self.fingerprint.key.hex(),
-            "settings": self.fingerprint.settings,
+            "loaded": self._engine.is_alive,
+            "bytes": self._store.bytes_by_model[fingerprint] if fingerprint else 0,
+            "fingerprint": fingerprint.key.hex() if fingerprint else None,
+            "context_size": profile.context_size if profile.facts else None,
+            "mode": profile.verdict.mode if profile.verdict else None,
+            "notice": self._engine.notice,
+            "error": self._failure or self._engine.failure,
         }
 
-    def counts(self) -> dict[str, Any]:
-        runner, remote = self.runner, self._remote
+    async def description(self) -> dict[str, Any]:
+        """What is not known without loading the model is None."""
+        template, profile = None, self._profile
+        with suppress(KvfsError, OSError):
+            template = (await self.prompts()).template
+        summary, layout, family = self.summary(), profile.verdict, template and template.family
+        checkpoint = layout and layout.checkpointed * layout.checkpoint_size(profile.context_size)
         return {
-            "engine_pid": self._engine.pid,
+            "name": self.name,
+            "architecture": profile.facts and profile.facts.architecture,
+            "mode": summary["mode"],
+            "context_size": summary["context_size"],
+            "chunk_tokens": CHUNK_TOKENS,
+            "chunk_bytes": layout and layout.chunk_size(CHUNK_TOKENS),
+            "checkpoint_bytes": checkpoint,
+            "parallel": 1 if summary["mode"] is Mode.WHOLE else profile.settings.parallel,
+            "tool_calls": family and family.name,
+            "fingerprint": summary["fingerprint"],
+            "settings": self.fingerprint and self.fingerprint.settings,
+        }
+
+    @property
+    def pid(self) -> int | None:
+        return self._engine.pid
+
+    def counts(self) -> dict[str, Any]:
+        runner = self.runner
+        return {
             "engine_starts": self._engine.starts,
             **asdict(runner.counts),
             "running_jobs": runner.running,
             "waiting_jobs": len(runner.jobs) - runner.running,
-            **asdict(remote.counts if remote else RemoteCounts()),
-            "remote_pending_uploads": remote.pending_uploads if remote else 0,
         }
+
+    @property
+    def _template_source(self) -> str | None:
+        assert self._profile.facts is not None
+        own = self._own_template
+        return self._profile.facts.chat_template if own is None else own
+
+    @cached_property
+    def _template_digest(self) -> str:
+        source, variables = self._template_source, self._preset.chat_template_kwargs
+        return "" if source is None else template_digest(source, variables)
+
+    def _make_prompts(self) -> Prompts:
+        vocabulary, template = self._profile.vocabulary, None
+        if (source := self._template_source) is not None:
+            ends = {"bos_token": vocabulary.bos_text, "eos_token": vocabulary.eos_text}
+            defaults = ends | self._preset.chat_template_kwargs
+            template = Template(source, vocabulary.control_pattern, defaults)
+        return Prompts(self._profile, template, self._clocks)
+
+    async def _learn(self, work: Callable[[], Made]) -> Made:
+        """Hashing can take minutes, so a caller may leave it to finish alone."""
+        try:
+            made = await trio.to_thread.run_sync(
+                work, abandon_on_cancel=True, limiter=self._learning
+            )
+        except (KvfsError, OSError) as error:
+            self._failure = describe(error)
+            raise
+        finally:
+            self._note_helpers()
+        self._failure = None
+        return made
+
+    def _note_helpers(self) -> None:
+        self._helpers_used = trio.current_time()
+        self._helped.ring()
+
+    def _recognize_stored_state(self) -> None:
+        for fingerprint in self._store.bytes_by_model:
+            self.recognizes(fingerprint)
+
+
+def _read_template(path: str | None) -> str | None:
+    if path is None:
+        return None
+    compiled(source := read_text(Path(path).read_bytes(), path))
+    return source

@@ -1,24 +1,22 @@
 """Turns sources, asks and requests into the runner's requests. Slow, so call it from a thread."""
 
-import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from kvfs.chat.escaping import restore
 from kvfs.chat.messages import Conversation, Message, read_conversation
 from kvfs.chat.reasoning import style_of
 from kvfs.chat.reply import Reply, Tools
 from kvfs.chat.template import Template
-from kvfs.engine.engine import Engine
+from kvfs.engine.profile import Profile
 from kvfs.errors import BadInput, TooLong
 from kvfs.files.database import digest
 from kvfs.inputs import read_text
+from kvfs.models.clocks import Clock, Clocks
 from kvfs.names import MESSAGES, PROMPT, SYSTEM
 from kvfs.options import Options
 from kvfs.runner.checkpoints import MARGIN
@@ -29,14 +27,6 @@ from kvfs.tokens import Tokens, shared_length
 
 # Next turns that differ from the first character on, and in how they join what precedes them.
 _NEXT_TEXTS = ("a", "\n\n.")
-
-
-@dataclass(frozen=True)
-class Clock:
-    """The time that a template sees, frozen for an opening, or no day would reuse another's."""
-
-    opening: bytes
-    time: float
 
 
 class Reading(NamedTuple):
@@ -57,15 +47,10 @@ class ToolUse(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, engine: Engine, template: Template | None) -> None:
+    def __init__(self, profile: Profile, template: Template | None, clocks: Clocks) -> None:
         self.template = template
-        # A clock lasts while a prefix has it, or it is among the latest.
-        self._clocks: WeakValueDictionary[bytes, Clock] = WeakValueDictionary()
-        self._latest_clocks: deque[Clock] = deque(maxlen=1024)
-        self._clocks_lock = threading.Lock()
-        self._fingerprint, self._vocabulary = engine.fingerprint, engine.vocabulary
-        self._context_size = engine.model.context_size
-        self._checkpointed = engine.layout.checkpointed
+        self._profile, self._clocks = profile, clocks
+        self._vocabulary, self._context_size = profile.vocabulary, profile.context_size
         self._style = template.reasoning if template else style_of("")
 
     def source(self, name: str, data: bytes) -> Reading:
@@ -82,12 +67,7 @@ class Prompts:
 
     def exactly(self, tokens: Tokens) -> Reading:
         self._check_length(tokens)
-        return Reading(Chain(self._fingerprint, tokens))
-
-    def clock(self, opening: bytes, now: float) -> Clock:
-        with self._clocks_lock:
-            self._latest_clocks.append(self._clocks.setdefault(opening, Clock(opening, now)))
-            return self._latest_clocks[-1]
+        return Reading(Chain(self._profile.fingerprint, tokens))
 
     def ask(self, name: str, source: bytes, ask: bytes, options: Options) -> Request:
         text, question = read_text(source, name), read_text(ask, "the ask")
@@ -134,7 +114,7 @@ class Prompts:
             raise BadInput("the prompt is empty")
         self._check_length(tokens, answer=True)
         generation = Generation(self._vocabulary, options, reply, self._context_size - len(tokens))
-        return Request(Chain(self._fingerprint, tokens), generation=generation)
+        return Request(Chain(self._profile.fingerprint, tokens), generation=generation)
 
     def _check_length(self, tokens: Tokens, *, answer: bool = False) -> None:
         if len(tokens) + answer > self._context_size:
@@ -177,7 +157,7 @@ class Prompts:
 
     def _marks(self, conversation: Conversation, clock: Clock | None, tokens: Tokens) -> list[int]:
         """Where the system prompt ends and where the last user turn starts."""
-        if not self._checkpointed:
+        if not self._profile.layout.checkpointed:
             return []
         turns = [i for i, message in enumerate(conversation.messages) if message.role == "user"]
         marks = []
@@ -192,7 +172,7 @@ class Prompts:
         if not (self.template and self.template.reads_clock):
             return None
         opening = digest(conversation.messages[0].content.strip().encode())
-        return self.clock(opening, time.time())
+        return self._clocks.get(self._profile.fingerprint.key.hex(), opening, time.time())
 
     def _tools(self, conversation: Conversation, use: ToolUse) -> Tools | None:
         if not (conversation.tools and self.template):

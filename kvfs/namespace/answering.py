@@ -4,47 +4,48 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kvfs.errors import Failed
+from kvfs.models.model import Model
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.folder import Folder
 from kvfs.options import Options
-from kvfs.prefixes.prefix import Prefix
+from kvfs.prefixes.view import View
 from kvfs.runner.generation import Generation
 from kvfs.runner.job import Usage
 
 
-async def generate(folder: Folder, ask: Ask, source: bytes, options: Options) -> str:
+async def generate(folder: Folder, ask: Ask, source: bytes, model: Model, options: Options) -> str:
     """Returns when `ask.answer` is complete or was ended, with the limit that cut it, if any."""
+    await ask.answer.unless_ended(model.prepare)
     if ask.answer.done or (prefix := folder.live_prefix) is None:
         return ""
     assert ask.question is not None
-    model, arguments = prefix.model, (prefix.source.name, source, ask.question, options)
+    view, arguments = prefix.view_for(model), (prefix.source.name, source, ask.question, options)
     request = await model.prompt(lambda prompts: prompts.ask(*arguments), options)
-    refill = await _refill(folder, prefix, ask)
+    refill = await _refill(folder, view, ask)
     if ask.answer.done:
         return ""
-    prefix.claim.touch()
+    view.claim.touch()
     # The prefix's record outlasts the ask and has other readers, so it may quote only the source.
     job = ask.answer.submit(model.runner, replace(request, after=refill, quotable=False))
     await job.wait()
     if job.met_damage:
-        await _refill(folder, prefix, ask)
+        await _refill(folder, view, ask)
     if ask.answer.done:
         return ""
-    prefix.record_use(job.usage)
+    view.record_use(job.usage)
     assert request.generation is not None
     return _cut(request.generation, options)
 
 
-async def _refill(folder: Folder, prefix: Prefix, ask: Ask) -> Usage:
+async def _refill(folder: Folder, view: View, ask: Ask) -> Usage:
     """Store what the prefix lacks, as far as there is room. A failed prefill must now pass."""
     usage = Usage()
 
     async def fill() -> None:
         nonlocal usage
-        await prefix.measure()
-        if not prefix.ready:
+        if not view.ready:
             with suppress(OSError):  # a faulty disk leaves the answer uncached
-                usage = await folder.fill(strict=prefix.record.error is not None, counted=False)
+                usage = await folder.fill(view, strict=view.record.error is not None, counted=False)
 
     await ask.answer.unless_ended(fill)
     return usage

@@ -15,14 +15,15 @@ import trio
 from kvfs.errors import UNEXPECTED, BadInput, Busy, Failed, KvfsError, Overloaded, describe
 from kvfs.files.node import Node
 from kvfs.files.tree import Tree
+from kvfs.models.models import Models
 from kvfs.names import MAX_PENDING_ASKS, answer_name, ask_name, is_answer
 from kvfs.namespace.answering import generate
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.evidence import seal
 from kvfs.namespace.folder import Folder
-from kvfs.namespace.options_file import options_file, read_options
 from kvfs.namespace.pairs import receipt_of
 from kvfs.namespace.standing import Standing
+from kvfs.prefixes.options_file import options_files, read_options
 from kvfs.prefixes.record import Extent
 from kvfs.prefixes.registry import text_of
 from kvfs.tasks import Tasks
@@ -39,8 +40,8 @@ _TOO_MANY = f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
 
 
 class Asks:
-    def __init__(self, tree: Tree, tasks: Tasks) -> None:
-        self._tree, self._tasks = tree, tasks
+    def __init__(self, tree: Tree, models: Models, tasks: Tasks) -> None:
+        self._tree, self._models, self._tasks = tree, models, tasks
         self._standing = Standing(tree)
         self._pending: set[Ask] = set()
         self._copied: set[Ask] = set()  # these count against the limit only once they run
@@ -141,11 +142,12 @@ class Asks:
 
     def status_lines(self, folder: Folder) -> Iterator[str]:
         """What is to be said of each ask: why it waits or failed, or what its answer lacks."""
-        children, context = folder.directory.children, None
-        with suppress(BadInput):
-            context = self._standing.context(folder) if folder.source else None
+        children = folder.directory.children
         for name, file in children.items():
             if is_answer(name) and name not in folder.asks and (receipt := receipt_of(file)):
+                context = None
+                with suppress(BadInput):
+                    context = self._standing.context(folder, name) if folder.source else None
                 asked = children.get(name := ask_name(name))
                 if receipt.cut:
                     yield f"{name}: its answer was cut short by {receipt.cut}"
@@ -200,7 +202,8 @@ class Asks:
 
     def _writer_in_the_way(self, folder: Folder, ask: Ask) -> str | None:
         answer = folder.directory.children.get(ask.answer_name) if ask.copied else None
-        for node in folder.source, options_file(self._tree, folder.directory), answer:
+        options = options_files(self._tree, folder.directory, ask.answer_name)
+        for node in folder.source, *options.values(), answer:
             if node and self._tree.open[node].rewriters:
                 deadline = max(self._tree.open[node].last_write, ask.written) + PATIENCE_SECONDS
                 if trio.current_time() >= deadline:
@@ -225,7 +228,7 @@ class Asks:
         self._end(folder, ask)
 
     def _start(self, folder: Folder, ask: Ask) -> None:
-        source, file = folder.source, options_file(self._tree, folder.directory)
+        source, files = folder.source, options_files(self._tree, folder.directory, ask.answer_name)
         assert source is not None
         self._standing.clear(folder, ask)
         if ask.answer_name in folder.directory.children:
@@ -234,11 +237,12 @@ class Asks:
             raise Failed(UNANSWERED)
         if ask not in self._pending and len(self._pending) >= MAX_PENDING_ASKS:
             raise Overloaded(_TOO_MANY)
-        options = read_options(self._tree.open.content(file) if file else b"")
+        options = read_options({name: self._tree.open.content(f) for name, f in files.items()})
+        model = self._models.named(options.model, " with ".join(files))
         # As a reader would get it, with what an open handle has appended.
         appended = self._tree.open.content(source) if self._tree.open[source].writers else None
         size = source.size if appended is None else len(appended)
-        context = self._standing.context(folder)
+        context = self._standing.context(folder, ask.answer_name)
         ask.sources = text_of(source), (source.name, Extent(size, self._tree.open.digest(source)))
         ask.judged.set()
         self._pending.add(ask)
@@ -247,7 +251,7 @@ class Asks:
         async def run() -> None:
             try:
                 text = await self._tree.fetch(source) if appended is None else appended
-                cut = await generate(folder, ask, text, options)
+                cut = await generate(folder, ask, text, model, options.over(model.sampling))
                 if not ask.answer.done:
                     await self._publish(folder, ask, context, cut)
             except (KvfsError, OSError) as error:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 from kvfs.errors import BadInput
 from kvfs.files.database import digest
 from kvfs.inputs import read_json, read_text
-from kvfs.names import MODEL, STATS, STATUS, TOKENS
+from kvfs.names import MODEL, MODELS, STATS, STATUS, TOKENS
 
 ANOTHER_ASK = "0"  # the context of an answer that kvfs generated, but not for the ask beside it
 _SEAL_BYTES = 8
@@ -16,8 +16,12 @@ _STATUS = re.compile(
     rb"(ready|partial \d+/\d+|prefilling \d+/\d+ .*|(?P<error>error): .*)\n(.*: .*\n)*"
 )
 _TOKENS = re.compile(rb"(?:\d+\n)*+")
-_CONTROL_STATUS = re.compile(rb"ready\n(quota.*\n)?")
-_CONTROL_KEYS = {MODEL: {"fingerprint", "chunk_bytes"}, STATS: {"quota_bytes", "engine_steps"}}
+_CONTROL_STATUS = re.compile(rb"ready\n((quota|ctl).*\n)*")
+_CONTROL_KEYS = {
+    MODEL: {"fingerprint", "chunk_bytes"},
+    STATS: {"quota_bytes", "engine_steps"},
+    MODELS: {"configured", "loaded", "fingerprint"},
+}
 
 
 def seal(*parts: bytes) -> str:
@@ -89,4 +93,6 @@ def is_control_report(name: str, data: bytes) -> bool:
         value = read_json(read_text(data, name), name)
     except BadInput:
         return False
+    if name == MODELS and isinstance(value, dict):
+        value = next(iter(value.values()), None)
     return isinstance(value, dict) and value.keys() >= _CONTROL_KEYS[name]

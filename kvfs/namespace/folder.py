@@ -1,10 +1,8 @@
 """What the daemon knows about one directory, besides its prefix."""
 
 from kvfs import names
-from kvfs.errors import Stopped
 from kvfs.files.node import Node
 from kvfs.files.tree import Tree
-from kvfs.models.prompts import Reading
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.copying import Copy
 from kvfs.namespace.displaced import Displaced
@@ -14,6 +12,7 @@ from kvfs.prefixes.prefills import Prefill
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.record import Extent
 from kvfs.prefixes.registry import Prefixes, source_in
+from kvfs.prefixes.view import View
 from kvfs.runner.job import Usage
 from kvfs.store.index import Blob
 
@@ -32,7 +31,7 @@ class Folder:
         self.problems: dict[str, str] = {}
         # The blobs that each thread with chunks/ open has listed. `rm -r` fails if one vanishes.
         self.listed: dict[int, dict[str, Blob]] = {}
-        self.state_file: tuple[Extent, int] | None = None  # the size that it last came to
+        self.state_file: tuple[View, Extent, int] | None = None  # the size that it last came to
         self._tree, self._prefixes, self._prefills = tree, prefixes, prefixes.prefills
 
     @property
@@ -54,13 +53,13 @@ class Folder:
 
     @property
     def prefill(self) -> Prefill | None:
-        return self._prefills.get(self.prefix)
+        return self._prefills.get(self.prefix.view) if self.prefix else None
 
     @property
     def held_back(self) -> bool:
         """Whether a prefill is waiting for a copy to end."""
         waits = self.copy.going and self.copy.brings_state
-        return waits and bool(self.prefix and not self.prefix.ready)
+        return waits and bool(self.prefix and not self.prefix.view.ready)
 
     def has_judged(self, answer: str) -> bool:
         """Whether an answer's ask is here, and waits for nothing."""
@@ -80,13 +79,12 @@ class Folder:
         if self.prefix:
             self._prefixes.linger(self.prefix)
 
-    async def fill(self, *, strict: bool = True, counted: bool = True) -> Usage:
-        if self.prefix is None:
-            raise Stopped("the source was removed")
-        return await self._prefills.fill(self.prefix, strict=strict, counted=counted)
+    async def fill(self, view: View, *, strict: bool = True, counted: bool = True) -> Usage:
+        return await self._prefills.fill(view, strict=strict, counted=counted)
 
     def prefill_soon(self, *, unattended: bool = True) -> None:
-        self._prefills.start_soon(self.live_prefix, unattended=unattended)
+        if (prefix := self.live_prefix) and not prefix.unknown_model:
+            self._prefills.start_soon(prefix.view, unattended=unattended)
 
     async def take_in(self) -> None:
         """Match the blobs that have been copied in with the source, if there is one yet.
@@ -94,9 +92,9 @@ class Folder:
         A chunks directory without a source stays, for the source that may yet come.
         """
         if prefix := self.live_prefix:
-            reading = await prefix.read() if self.intake or not prefix.measured else None
-            if self.intake and isinstance(reading, Reading) and not prefix.gone:
-                self.intake.hand_over(prefix, reading)
+            await prefix.view.measure()
+            if self.intake:
+                await self.intake.hand_over(prefix)
             if self.intake and not (self.intake.busy or self.copy.going):
                 self.close_intake()
 
@@ -107,10 +105,10 @@ class Folder:
 
     def complete_copy(self, prefix: Prefix) -> None:
         """The copier is done: compute whatever it did not bring."""
-        if prefix.ready:
-            prefix.record_use(Usage(reused_tokens=prefix.record.tokens))
-            prefix.record.was_ready = True
-            prefix.share()
+        if prefix.view.ready:
+            prefix.view.record_use(Usage(reused_tokens=prefix.view.record.tokens))
+            prefix.view.record.was_ready = True
+            self._prefixes.share(prefix.view)
         elif not self._tree.open[prefix.source].rewriters:
             self.prefill_soon()
         self._prefills.settled.ring()

@@ -10,7 +10,16 @@ from kvfs.bell import Bell
 from kvfs.errors import Stopped
 from kvfs.files.node import Access, Node
 from kvfs.files.tree import Change, Tree
-from kvfs.names import CHUNKS, CONTROL, META, OPTIONS, SOURCES, answer_name, is_answer
+from kvfs.names import (
+    CHUNKS,
+    CONTROL,
+    IN_CONTROL,
+    META,
+    SOURCES,
+    answer_name,
+    is_answer,
+    is_options,
+)
 from kvfs.namespace.asks import UNANSWERED, Asks
 from kvfs.namespace.copying import TOOLS, Act, Call, Copy, Phase
 from kvfs.namespace.evidence import as_meta
@@ -31,6 +40,9 @@ class Folders:
         self._copy_began = Bell()
         if CONTROL not in tree.root.children:
             tree.create(tree.root, CONTROL, Access.own(stat.S_IFDIR | 0o755))
+        control = self[tree.root.children[CONTROL]]
+        for name in control.directory.children.keys() & IN_CONTROL:
+            control.displaced.set_aside(control.directory.children[name], name)
         for node in [node for node in tree.root.walk() if node.remark]:
             if node.parent:
                 asks.recover(self[node.parent], node)
@@ -95,7 +107,7 @@ class Folders:
             self._adopt(folder, name)
         if gone and not folder.copy.going:
             folder.pairs.new.pop(name, None)
-        if name in SOURCES or name == OPTIONS:
+        if name in SOURCES or is_options(name):
             if gone:  # a line about it may quote it
                 folder.problems.clear()
             self._asks.follow_all(folder)
@@ -161,7 +173,7 @@ class Folders:
     # The mount
 
     async def finish_erasing(self) -> None:
-        self._prefixes.stop_lingering()
+        await self._prefixes.stop_lingering()
         await self._tree.scrub()
 
     def stop(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfs.files.node import Node
-from kvfs.names import OPTIONS, SOURCES, ask_name, is_answer
+from kvfs.names import SOURCES, ask_name, is_answer, is_options
 from kvfs.namespace.evidence import ANOTHER_ASK, Meta, Receipt, seal
 
 
@@ -23,8 +23,8 @@ def listed_receipt(answer: Node, ask: Node | None) -> Receipt:
 
 
 def listed_inputs(directory: Node) -> dict[str, str]:
-    files = filter(None, map(directory.children.get, (*SOURCES, OPTIONS)))
-    return {file.name: seal(file.digest) for file in files}
+    files = directory.children.items()
+    return {name: seal(file.digest) for name, file in files if name in SOURCES or is_options(name)}
 
 
 class Author(NamedTuple):

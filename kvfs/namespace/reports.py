@@ -3,13 +3,12 @@
 import json
 import os
 import time
-from collections import Counter
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 from kvfs.files.node import Node
-from kvfs.models.model import Model
+from kvfs.models.models import Models
 from kvfs.names import PIN, SOURCES, ask_name, is_answer
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.asks import Asks
@@ -22,6 +21,7 @@ from kvfs.processes import pid_namespace
 from kvfs.runner.job import Job
 from kvfs.store.holds import Grip
 from kvfs.store.keys import Kind
+from kvfs.store.remote import Remote, RemoteCounts
 from kvfs.store.store import Store
 
 
@@ -32,16 +32,22 @@ def as_json(value: Any, indent: int | None = 2) -> bytes:
 
 class Reports:
     def __init__(
-        self, store: Store, model: Model, prefixes: Prefixes, folders: Folders, asks: Asks
+        self,
+        store: Store,
+        remote: Remote | None,
+        models: Models,
+        prefixes: Prefixes,
+        folders: Folders,
+        asks: Asks,
     ) -> None:
-        self._store, self._model, self._prefixes = store, model, prefixes
+        self._store, self._remote, self._models, self._prefixes = store, remote, models, prefixes
         self._folders, self._asks = folders, asks
 
     def status(self, folder: Folder) -> bytes:
         state = self._state(folder, folder.prefix) if folder.prefix else "ready"
         if folder.source is None and folder.sourceless_asks:
             state = f"error: there is no source: name it {' or '.join(SOURCES)}"
-        lines = [state]
+        lines = [state, *filter(None, [folder.prefix and folder.prefix.unknown_model])]
         for name, problem in folder.problems.items():
             lines.append(
                 problem if problem.startswith((f"{name} ", f"{name}:")) else f"{name}: {problem}"
@@ -50,23 +56,26 @@ class Reports:
         return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
 
     def meta(self, prefix: Prefix) -> dict[str, Any]:
-        record, blobs = prefix.record, prefix.blobs()
+        record, blobs = prefix.view.record, prefix.view.blobs()
         return {
             "tokens": record.tokens,
             "cached_tokens": self._cached_tokens(prefix),
             "bytes": sum(blob.size for blob in blobs),
             "exclusive_bytes": sum(blob.size for blob in blobs if prefix.owns(blob)),
-            "model": self._model.name,
+            "model": prefix.view.model.name,
             "created": _time(record.created),
             "modified": _time(prefix.source.mtime_ns / 1e9),
-            "used": _time(prefix.claim.used),
+            "used": _time(prefix.view.claim.used),
             "last": record.last and _rounded(record.last),
             "inputs": listed_inputs(prefix.directory),
             "answers": _receipts(prefix.directory),
         }
 
-    def model(self) -> dict[str, Any]:
-        return self._model.description()
+    async def model(self) -> dict[str, Any]:
+        return await self._models.default.description()
+
+    def models(self) -> dict[str, Any]:
+        return self._models.listing()
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -76,56 +85,54 @@ class Reports:
             "used_bytes": self._store.used_bytes,
             "pending_asks": self._asks.count,
             **asdict(self._store.counts),
-            **_rounded(self._model.counts()),
+            **_rounded(self._models.counts()),
+            **asdict(self._remote.counts if self._remote else RemoteCounts()),
+            "remote_pending_uploads": self._remote.pending_uploads if self._remote else 0,
         }
 
     def overview(self) -> dict[str, Any]:
         """All that `kvfs status` draws, in one read that never waits."""
-        ours, sizes = self._model.fingerprint, Counter[Any]()
-        for blob in self._store.index:
-            sizes[blob.fingerprint] += blob.size
         prefixes = [(self._folders[prefix.directory], prefix) for prefix in self._prefixes]
         asks: dict[str, Ask] = {}
         owners: dict[Job | None, str] = {}
         for folder, prefix in prefixes:
             path = prefix.directory.path or "."
-            owners[folder.prefill.job if folder.prefill else None] = path
+            owners |= {prefill.job: path for prefill in self._prefixes.prefills.of(prefix)}
             asks |= {f"{path}/{ask_name(name)}": ask for name, ask in folder.asks.items()}
         owners |= {ask.answer.job: name for name, ask in asks.items()}
-        jobs = (job for job in self._model.runner.jobs if not job.request.state_file)
+        jobs = (j for model in self._models for j in model.runner.jobs if not j.request.state_file)
         work = [_progress(owners.get(job, "HTTP request"), job) for job in jobs]
         return {
-            "model": self.model(),
+            "models": self.models(),
             "stats": self.stats(),
-            "remote": self._model.has_remote,
+            "remote": self._remote is not None,
             "pinned_bytes": self._store.size_of(self._store.ledger.gripped[Grip.PINNED]),
-            "model_bytes": sizes.pop(ours, 0),
-            "other_models": {ours.difference(other): size for other, size in sizes.items()},
             "prefixes": [self._summary(folder, prefix) for folder, prefix in prefixes],
             "work": work,
             "asks": list(asks),
         }
 
     def _summary(self, folder: Folder, prefix: Prefix) -> dict[str, Any]:
-        blobs = prefix.blobs()
+        blobs = prefix.view.blobs()
         return {
             "path": prefix.directory.path or ".",
-            "state": self._state(folder, prefix) if prefix.measured else "not read yet",
+            "state": self._state(folder, prefix) if prefix.view.measured else "not read yet",
+            "model": prefix.view.model.name,
             "pinned": PIN in prefix.directory.children,
-            "tokens": prefix.record.tokens,
-            "used": prefix.claim.used,
+            "tokens": prefix.view.record.tokens,
+            "used": prefix.view.claim.used,
             "blobs": [(blob.key[:8].hex(), blob.label.kind, blob.size) for blob in blobs],
         }
 
     def _state(self, folder: Folder, prefix: Prefix) -> str:
-        record, prefill = prefix.record, folder.prefill
+        record, prefill = prefix.view.record, folder.prefill
         job = prefill and not prefill.stopped and prefill.job
         if prefill and job and job.usage.computed_tokens:
             rate = job.usage.computed_tokens / (time.monotonic() - prefill.started)
             return f"prefilling {job.position}/{record.tokens} at {rate:.0f} tokens/s"
         if record.error:
             return f"error: {record.error}"
-        if prefix.ready:
+        if prefix.view.ready:
             return "ready"
         progress = f"{self._cached_tokens(prefix)}/{record.tokens}"
         if prefill and not prefill.stopped:
@@ -138,11 +145,11 @@ class Reports:
 
     def _cached_tokens(self, prefix: Prefix) -> int:
         """The tokens that a prefill would not have to compute."""
-        if prefix.ready:
-            return prefix.record.tokens
-        labels = [blob.label for blob in prefix.blobs()]
+        if prefix.view.ready:
+            return prefix.view.record.tokens
+        labels = [blob.label for blob in prefix.view.blobs()]
         chunks = [label for label in labels if label.kind is Kind.CHUNK]
-        if not self._model.checkpointed:
+        if not prefix.view.model.checkpointed:
             return sum(label.end - label.start for label in chunks)
         reach = 0
         for label in chunks:

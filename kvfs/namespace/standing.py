@@ -8,19 +8,19 @@ from kvfs.files.tree import Tree
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.evidence import Receipt, seal
 from kvfs.namespace.folder import Folder
-from kvfs.namespace.options_file import options_file
 from kvfs.namespace.pairs import receipt_of
+from kvfs.prefixes.options_file import options_files
 
 
 class Standing:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
 
-    def context(self, folder: Folder) -> str:
+    def context(self, folder: Folder, answer: str) -> str:
         """The seal of the source and options, as a reader would get them."""
-        source, options = folder.source, options_file(self._tree, folder.directory)
+        source, options = folder.source, options_files(self._tree, folder.directory, answer)
         assert source is not None
-        digests = (self._tree.open.digest(node) for node in (source, options) if node)
+        digests = (self._tree.open.digest(node) for node in (source, *options.values()))
         return seal(source.name.encode(), *digests)
 
     def is_faithful_copy(self, folder: Folder, ask: Ask, old: Node, *, whole: bool) -> bool:
@@ -34,7 +34,7 @@ class Standing:
 
     def confirm(self, folder: Folder, ask: Ask, old: Node) -> bool:
         """Whether the answer stands, now that the ask waits for nothing else."""
-        pairs, context = folder.pairs, self.context(folder)
+        pairs, context = folder.pairs, self.context(folder, ask.answer_name)
         unlisted = ask.copied and folder.copy.proven and not pairs.has_receipts
         if unlisted and pairs.came_alike(old.name) and pairs.came_once(old.name):
             self.sign(old, ask, context)

@@ -1,4 +1,4 @@
-"""Computing what prefixes lack. Each has at most one prefill, which any number may wait for."""
+"""Computing what views lack. Each has at most one prefill, which any number may wait for."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from kvfs.errors import KvfsError, Stopped, describe
 from kvfs.files.tree import Tree
 from kvfs.models.prompts import Reading
 from kvfs.prefixes.prefix import Prefix
+from kvfs.prefixes.view import View
 from kvfs.runner.job import Job, Usage
 from kvfs.tasks import Tasks
 
@@ -29,6 +30,7 @@ class Prefill:
     counted: bool = True
 
     started: float = field(default_factory=time.monotonic)
+    preparing: trio.CancelScope = field(default_factory=trio.CancelScope)
     job: Job | None = None
     waiters: int = 0
     stopped: bool = False
@@ -41,36 +43,41 @@ class Prefill:
 
     def stop(self) -> None:
         self.stopped = True
+        self.preparing.cancel()
         if self.job:
             self.job.cancel()
 
 
 class Prefills:
-    def __init__(self, tree: Tree, tasks: Tasks, ended: Callable[[Prefix], object]) -> None:
+    def __init__(self, tree: Tree, tasks: Tasks, ended: Callable[[View], object]) -> None:
         self.settled = Bell()  # rung whenever one ends
         self._tree, self._tasks, self._ended = tree, tasks, ended
-        self._running: dict[Prefix, Prefill] = {}
+        self._running: dict[View, Prefill] = {}
 
-    def get(self, prefix: Prefix | None) -> Prefill | None:
-        return self._running.get(prefix) if prefix else None
+    def get(self, view: View) -> Prefill | None:
+        return self._running.get(view)
 
-    def start(self, prefix: Prefix, prefill: Prefill) -> Prefill:
+    def of(self, prefix: Prefix) -> list[Prefill]:
+        """For any model."""
+        return [*filter(None, map(self.get, prefix.views.values()))]
+
+    def start(self, view: View, prefill: Prefill) -> Prefill:
         """Start a prefill, unless one of the same text is running."""
-        if (earlier := self.get(prefix)) and not earlier.stopped:
+        if (earlier := self.get(view)) and not earlier.stopped:
             earlier.unattended |= prefill.unattended
             return earlier
-        self._running[prefix] = prefill
-        self._tasks.spawn(self._run, prefix, prefill, earlier)
+        self._running[view] = prefill
+        self._tasks.spawn(self._run, view, prefill, earlier)
         return prefill
 
-    def start_soon(self, prefix: Prefix | None, *, unattended: bool = True) -> None:
-        if prefix and not self._tasks.stopping:
-            self.start(prefix, Prefill(unattended=unattended))
+    def start_soon(self, view: View, *, unattended: bool) -> None:
+        if not self._tasks.stopping:
+            self.start(view, Prefill(unattended=unattended))
 
-    async def fill(self, prefix: Prefix, *, strict: bool = True, counted: bool = True) -> Usage:
+    async def fill(self, view: View, *, strict: bool = True, counted: bool = True) -> Usage:
         """Prefill and wait. If cancelled, this stops work that nobody else wants."""
-        while prefix.has_source and not self._tasks.stopping:
-            prefill = self.start(prefix, Prefill(strict, counted=counted))
+        while view.prefix.has_source and not self._tasks.stopping:
+            prefill = self.start(view, Prefill(strict, counted=counted))
             prefill.waiters += 1
             try:
                 await prefill.done.wait()
@@ -86,8 +93,13 @@ class Prefills:
         raise Stopped("the source was removed, or kvfs is stopping")
 
     def stop(self, prefix: Prefix) -> None:
-        if prefill := self.get(prefix):
+        for prefill in self.of(prefix):
             prefill.stop()
+
+    def stop_outdated(self, prefix: Prefix) -> None:
+        for view in prefix.views.values():
+            if (prefill := self.get(view)) and not view.measured:
+                prefill.stop()
 
     def stop_all(self) -> None:
         """Except those that store a finished reply."""
@@ -95,40 +107,43 @@ class Prefills:
             if not prefill.patient:
                 prefill.stop()
 
-    async def _run(self, prefix: Prefix, prefill: Prefill, earlier: Prefill | None) -> None:
+    async def _run(self, view: View, prefill: Prefill, earlier: Prefill | None) -> None:
         try:
             if prefill.reply_left is not None:  # until then it would take the interpreter
                 with trio.move_on_after(_SLOWEST_READER_SECONDS):
                     await prefill.reply_left.wait()
             if earlier:
                 await earlier.done.wait()
-            if not prefix.measured:  # it may have been appended to under another model
-                prefix.keep_old_text()
-            reading = await prefix.read()
+            if not view.measured:  # it may have been appended to under another model
+                view.prefix.keep_old_text()
+            reading = await view.read()
+            if isinstance(reading, Reading) and not (view.model.is_probed or view.ready):
+                with prefill.preparing:
+                    await view.model.prepare()
+                reading = await view.read()
             if isinstance(reading, KvfsError):
                 raise reading
             if not prefill.stopped:
-                await _compute(prefix, prefill, reading)
+                await _compute(view, prefill, reading)
         except Exception as error:
             prefill.error = error
             if not prefill.stopped:
-                prefix.record.error = describe(error)
+                view.record.error = describe(error)
             if not isinstance(error, KvfsError | OSError):
                 raise
         finally:
-            prefix.save()
-            prefix.share()
+            view.prefix.save()
             if not prefill.patient:
                 await self._tree.try_commit()
-            if self.get(prefix) is prefill:
-                del self._running[prefix]
-            self._ended(prefix)
+            if self.get(view) is prefill:
+                del self._running[view]
+            self._ended(view)
             prefill.done.set()
             self.settled.ring()
 
 
-async def _compute(prefix: Prefix, prefill: Prefill, reading: Reading) -> None:
-    record, request = prefix.record, prefix.stake_out(reading)
+async def _compute(view: View, prefill: Prefill, reading: Reading) -> None:
+    record, request = view.record, view.stake_out(reading)
     request = replace(
         request,
         strict=prefill.strict,
@@ -136,10 +151,10 @@ async def _compute(prefix: Prefix, prefill: Prefill, reading: Reading) -> None:
         counted=prefill.counted,
         marks=[*request.marks, *prefill.marks],
     )
-    record.error, prefill.job = None, prefix.model.runner.submit(request)
+    record.error, prefill.job = None, view.model.runner.submit(request)
     try:
         await prefill.job.wait()
     finally:
-        if not prefill.patient and record.source == prefix.extent:
-            prefix.record_use(prefill.job.usage)
-    record.was_ready = prefix.ready
+        if not prefill.patient and record.source == view.prefix.extent:
+            view.record_use(prefill.job.usage)
+    record.was_ready = view.ready

@@ -3,17 +3,21 @@
 import math
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import trio
 
+from kvfs.bell import Bell
 from kvfs.files.node import Node
 from kvfs.files.tree import Change, Tree
-from kvfs.models.model import Model
+from kvfs.models.models import Models
 from kvfs.names import CHUNKS, PIN, SOURCES
 from kvfs.prefixes.prefills import Prefills
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.record import Extent
+from kvfs.prefixes.view import View
+from kvfs.store.remote import Remote
 from kvfs.store.store import Store
 from kvfs.tasks import Tasks
 
@@ -31,15 +35,27 @@ def text_of(source: Node | None) -> tuple[str, Extent] | None:
 
 
 class Prefixes:
-    def __init__(self, tree: Tree, store: Store, model: Model, tasks: Tasks) -> None:
-        self.prefills = Prefills(tree, tasks, self._rest)
-        self._tree, self._store, self._model, self._tasks = tree, store, model, tasks
+    def __init__(
+        self,
+        tree: Tree,
+        store: Store,
+        models: Models,
+        tasks: Tasks,
+        remote: Remote | None,
+        *,
+        shares_auto: bool,
+    ) -> None:
+        self.prefills = Prefills(tree, tasks, self._prefilled)
+        self._tree, self._store, self._models, self._tasks = tree, store, models, tasks
+        self._remote, self._shares_auto = remote, shares_auto
         self._prefixes: dict[Node, Prefix] = {}
         self._texts: dict[Prefix, tuple[str, Extent] | None] = {}
         # Those that keep an old text's state, and until when at the least if they linger.
         # That time is infinite until the change is over.
         self._restless: dict[Prefix, float | None] = {}
         self._copied_into: set[Node] = set()
+        self._trimming: set[Prefix] = set()
+        self._trimmed = Bell()
         notes = tree.stored_notes()
         for node in tree.root.walk():
             if source := source_in(node):
@@ -59,6 +75,10 @@ class Prefixes:
     def below(self, directory: Node) -> list[Prefix]:
         return [p for p in map(self._prefixes.get, directory.walk()) if p and p.has_source]
 
+    def share(self, view: View) -> None:
+        if self._remote and (self._shares_auto or not view.prefix.in_auto):
+            self._remote.share((blob.key for blob in view.blobs()), view.prefix.source.readers)
+
     def linger(self, prefix: Prefix) -> None:
         """Keep the old text's state for a while after the source has come to rest."""
         self._restless[prefix] = trio.current_time() + LINGER_SECONDS
@@ -70,20 +90,21 @@ class Prefixes:
         if not copying and (prefix := self.get(directory)):
             self._rest_soon(prefix)
 
-    def stop_lingering(self) -> None:
+    async def stop_lingering(self) -> None:
         for prefix in list(self._restless):
             self._restless[prefix] = None
             self._rest(prefix)
+        await self._trimmed.until(lambda: not self._trimming)
 
     async def wind_up(self) -> None:
         """At shutdown, record the keys of every changed source so that its state is kept."""
         for prefix in list(self._restless):
-            await prefix.measure()
+            await prefix.view.measure()
         self._copied_into.clear()
-        self.stop_lingering()
+        await self.stop_lingering()
 
     def _add(self, source: Node, note: bytes = b"") -> Prefix:
-        prefix = Prefix(source, note, self._tree, self._store, self._model)
+        prefix = Prefix(source, note, self._tree, self._store, self._models)
         self._prefixes[prefix.directory], self._texts[prefix] = prefix, text_of(source)
         return prefix
 
@@ -92,7 +113,7 @@ class Prefixes:
         if node and node.is_directory and relinked:
             if node.exists:
                 for prefix in self.below(node):
-                    prefix.share()  # it may have left /auto
+                    self.share(prefix.view)  # it may have left /auto
             elif node in self._prefixes:
                 self._discard(self._prefixes[node])
         elif name in SOURCES and directory.exists:
@@ -114,9 +135,12 @@ class Prefixes:
         elif old != self._texts[prefix] or source is not prefix.source:
             prefix.rewritten(source)
             self._restless.setdefault(prefix, None)
-            if not prefix.measured:
-                self.prefills.stop(prefix)
+            self.prefills.stop_outdated(prefix)
         self._rest_soon(prefix)
+
+    def _prefilled(self, view: View) -> None:
+        self.share(view)
+        self._rest(view.prefix)
 
     def _rest_soon(self, prefix: Prefix) -> None:
         """Not now, since whoever has changed the source may be about to prefill it."""
@@ -128,7 +152,7 @@ class Prefixes:
         if prefix.gone:
             return
         until, now = self._restless.get(prefix), trio.current_time()
-        busy = self.prefills.get(prefix) or prefix.is_being_edited
+        busy = self.prefills.of(prefix) or prefix.is_being_edited or prefix in self._trimming
         if prefix.has_source and (busy or prefix.directory in self._copied_into):
             self._restless[prefix] = until and math.inf
             return
@@ -136,12 +160,24 @@ class Prefixes:
             until = self._restless[prefix] = now + LINGER_SECONDS
         if until and now < until:
             self._tasks.at(until, partial(self._rest, prefix))
-        elif prefix.has_source:
-            if prefix.measured:  # or else its keys are recorded at shutdown
-                self._restless.pop(prefix, None)
-            prefix.forget_old_text()
-        else:
+        elif not prefix.has_source:
             self._discard(prefix)
+        elif outdated := prefix.forget_old_text():
+            self._trimming.add(prefix)
+            self._tasks.spawn(self._trim, prefix, outdated)
+        elif prefix.view.measured:  # or else its keys are recorded at shutdown
+            self._restless.pop(prefix, None)
+
+    async def _trim(self, prefix: Prefix, views: list[View]) -> None:
+        """Keep only the chunks that the edited text still has, or none if it cannot be read."""
+        for view in views:
+            with suppress(OSError):
+                await view.measure()
+            if prefix.has_source and not view.measured:
+                prefix.forget(view.model)
+        self._trimming.remove(prefix)
+        self._rest(prefix)
+        self._trimmed.ring()
 
     def _discard(self, prefix: Prefix) -> None:
         self.prefills.stop(prefix)

@@ -95,6 +95,11 @@ class Request:
     quotable: bool = True  # whether a miss may quote its text
 
     @property
+    def goes_on(self) -> bool:
+        """Whether it finishes what an earlier request began."""
+        return self.patient or bool(self.after and self.after.computed_tokens)
+
+    @property
     def final(self) -> int:
         """The position of the final checkpoint, or 0 if the text is too short to need one."""
         return max(len(self.chain) - self.margin, 0)

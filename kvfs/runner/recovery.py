@@ -7,6 +7,8 @@ numbers. A task is blamed only if the engine fails again while it runs alone.
 import logging
 from collections.abc import Iterable
 
+import trio
+
 from kvfs.engine.child import Died
 from kvfs.engine.engine import Engine
 from kvfs.engine.messages import NotANumber
@@ -49,7 +51,8 @@ class Recovery:
         self.has_engine = False
         for attempt in range(1, _STARTS + 1):
             try:
-                await self._engine.run(self._engine.restart)
+                with trio.CancelScope(shield=True):  # or its child could outlast the model's turn
+                    await self._engine.start()
             except Died:
                 if attempt == _STARTS:
                     raise

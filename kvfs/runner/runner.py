@@ -1,4 +1,4 @@
-"""Runs a job from start to end: the remote, gaps in stored state, the quota, the scheduler."""
+"""Runs a job from start to end: the remote, gaps in stored state, the rota, the scheduler."""
 
 import time
 from collections.abc import AsyncIterator
@@ -8,9 +8,11 @@ import trio
 
 from kvfs.bell import Bell
 from kvfs.engine.engine import Engine
-from kvfs.errors import BadBlob, OverQuota, Stopped
+from kvfs.errors import BadBlob, Failed, Stopped
 from kvfs.runner.checkpoints import NEAR
 from kvfs.runner.job import Job, Request, RunnerCounts
+from kvfs.runner.room import Room
+from kvfs.runner.rota import Rota
 from kvfs.runner.saving import Saver
 from kvfs.runner.scheduler import Scheduler
 from kvfs.runner.task import Task
@@ -26,7 +28,13 @@ _STATE_FILE_HEADER = 12
 
 class Runner:
     def __init__(
-        self, engine: Engine, store: Store, remote: Remote | None, nursery: trio.Nursery
+        self,
+        engine: Engine,
+        store: Store,
+        remote: Remote | None,
+        rota: Rota,
+        room: Room,
+        nursery: trio.Nursery,
     ) -> None:
         self._engine = engine
         self._nursery = nursery
@@ -36,9 +44,8 @@ class Runner:
         self._remote = remote
         self._saver = Saver(engine, store, nursery)
         self._scheduler = Scheduler(engine, store, self._saver, self.counts)
-        self._attempts: set[Job] = set()
-        self._attempts_ended = 0
-        self._short_of_room: list[Job] = []
+        self._rota, self._room = rota, room
+        self._guest = rota.enrol(self._loaded)
 
     @property
     def running(self) -> int:
@@ -48,6 +55,10 @@ class Runner:
         self.jobs.add(job := Job(request, progressed or Bell()))
         self._nursery.start_soon(self._see_through, job)
         return job
+
+    async def wake(self) -> None:
+        async with self._rota.turn(self._guest):
+            pass
 
     def required(self, request: Request) -> dict[Key, int]:
         """The blobs that make a text fully cached, with the sizes that they will have."""
@@ -99,52 +110,21 @@ class Runner:
             job.claim.touch()
         if job.request.strict:
             self._store.check_fits(job.required)
-        if not (job.request.strict and self._short_of_room):
-            with suppress(OverQuota):
-                return await self._attempt(job)
-        # It fits the quota, but not beside what others are using. Such jobs go on in order.
-        self._short_of_room.append(job)
-        try:
-            return await self._run_in_turn(job)
-        finally:
-            self._short_of_room.remove(job)
-            self._wake_those_short_of_room()
-
-    async def _run_in_turn(self, job: Job) -> None:
-        """Try when those that store have ended, and again each time that anything has."""
-        storing, ended = {other for other in self._attempts if other.request.strict}, -1
-
-        def may_try() -> bool:
-            first = self._short_of_room[0] is job
-            return first and not self._attempts & storing and ended != self._attempts_ended
-
-        while True:
-            await job.progressed.until(lambda: job.cancelled or may_try())
-            if job.cancelled:
-                raise Stopped("it was interrupted")
-            job.storage_error, ended = None, self._attempts_ended + 1
-            try:
-                return await self._attempt(job)
-            except OverQuota:
-                if not self._attempts and self._attempts_ended == ended:  # it was alone
-                    raise
-
-    def _wake_those_short_of_room(self) -> None:
-        for job in self._short_of_room[:1]:
-            job.progressed.ring()
+        await self._room.persist(job, self._attempt)
 
     async def _attempt(self, job: Job) -> None:
-        self._attempts.add(job)
-        try:
-            with self._store.in_use(job.required) as using:
-                using.touch()
-                if self._remote and job.stores and not job.cancelled:
-                    await self._fetch(self._remote, job, using)
-                await self._compute(job)
-        finally:
-            self._attempts.remove(job)
-            self._attempts_ended += 1
-            self._wake_those_short_of_room()
+        with self._store.in_use(job.required) as using:
+            using.touch()
+            if self._remote and job.stores and not job.cancelled:
+                await self._fetch(self._remote, job, using)
+            if self._is_done(job):
+                return await self._compute(job)
+            async with self._rota.turn(self._guest, job):
+                if job.chain.fingerprint != self._engine.fingerprint:
+                    raise Failed(
+                        "this model's state is of another kind than was imported: try again"
+                    )
+                return await self._compute(job)
 
     async def _fetch(self, remote: Remote, job: Job, using: Hold) -> None:
         if len(job.chain) - (have := self._scheduler.at_hand(job)) > NEAR:
@@ -153,11 +133,9 @@ class Runner:
                 await remote.fetch(job.chain, have, using, final)
 
     async def _compute(self, job: Job) -> None:
-        chain, index = job.chain, self._store.index
+        chain = job.chain
         while True:
-            if not (job.generation or job.request.state_file) and all(
-                key in index for key in job.required
-            ):
+            if self._is_done(job):
                 job.usage.reused_tokens += len(chain) - job.position
                 placement = self._saver.placement(job, len(chain) + 1, set())
                 break
@@ -178,6 +156,11 @@ class Runner:
         if job.claim and placement:
             job.claim.settle(chain, placement, job.request.marks[:1])
 
+    def _is_done(self, job: Job) -> bool:
+        """Whether a job has no need of the engine."""
+        only_stores = not (job.generation or job.request.state_file)
+        return only_stores and all(key in self._store.index for key in job.required)
+
     def _end_of_gap(self, job: Job) -> int:
         """Where stored chunks take up again after the first missing one, or else the end."""
         chain, index = job.chain, self._store.index
@@ -188,11 +171,13 @@ class Runner:
             missing |= key not in index
         return len(chain)
 
-
-@asynccontextmanager
-async def open_runner(engine: Engine, store: Store, remote: Remote | None) -> AsyncIterator[Runner]:
-    async with trio.open_nursery() as nursery:
-        runner = Runner(engine, store, remote, nursery)
-        nursery.start_soon(runner._scheduler.run_forever)
-        yield runner
-        nursery.cancel_scope.cancel()
+    @asynccontextmanager
+    async def _loaded(self) -> AsyncIterator[None]:
+        try:
+            await self._engine.start()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._scheduler.run_forever)
+                yield
+                nursery.cancel_scope.cancel()
+        finally:
+            await self._engine.stop()

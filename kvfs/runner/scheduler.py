@@ -37,7 +37,6 @@ class Scheduler:
         self._counts = counts
         self._stepper = Stepper(engine, counts)
         self._recovery = Recovery(engine, store, self.seating)
-        self._seats = min(engine.settings.parallel, engine.sequences)
         self._changed = Bell()
         self._arrived = False
         self._crowded = False  # cells ran out, so nobody is seated until a task ends
@@ -61,19 +60,28 @@ class Scheduler:
             raise task.error
 
     async def run_forever(self) -> None:
-        while True:
-            await self._until_needed()
-            try:
-                if not (self.running or self._engine.is_alive):
-                    await self._recover(None)
-                await self._admit()
-                self._seating = None
+        """From the engine's start, until it is cancelled with no task in hand."""
+        self.seating.forget_all()
+        self._recovery.has_engine = True
+        try:
+            while True:
+                await self._until_needed()
+                await self._advance()
+        finally:
+            self.seating.forget_all()
+
+    async def _advance(self) -> None:
+        try:
+            if not (self.running or self._engine.is_alive):
+                await self._recover(None)
+            await self._admit()
+            self._seating = None
+            await self._save_and_retire()
+            if self.running and not (self._arrived and self._has_seat()):
+                await self._step(self._next())
                 await self._save_and_retire()
-                if self.running and not (self._arrived and self._has_seat()):
-                    await self._step(self._next())
-                    await self._save_and_retire()
-            except Exception as error:
-                await self._recover(error)
+        except Exception as error:
+            await self._recover(error)
 
     async def _until_needed(self) -> None:
         """Until there is work, or an idle engine dies. One that failed to start waits for work."""
@@ -97,7 +105,8 @@ class Scheduler:
         if not self.running:
             return True
         alone = self.running[0].suspect or bool(self.waiting and self.waiting[0].suspect)
-        return len(self.running) < self._seats and not (self._crowded or alone)
+        seats = min(self._engine.settings.parallel, self._engine.sequences)
+        return len(self.running) < seats and not (self._crowded or alone)
 
     async def _admit(self) -> None:
         self._arrived = False

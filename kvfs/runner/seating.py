@@ -79,9 +79,7 @@ class Seating:
         return idle is not None
 
     def forget_all(self) -> None:
-        for sequence in self.sequences.all:
-            sequence.forget()
-            sequence.busy = False
+        self.sequences = Sequences(self._engine.sequences)
 
     async def _make_room(self) -> bool:
         """False if the context was empty already, so that a refused blob must be malformed."""

@@ -19,7 +19,7 @@ import obstore
 
 from kvfs.errors import CannotStart
 from kvfs.sizes import MIB
-from kvfs.store.keys import CHUNK_TOKENS, Chain, Fingerprint, Kind, Label, chunk_start
+from kvfs.store.keys import CHUNK_TOKENS, Chain, Fingerprint, Key, Kind, Label, chunk_start
 
 _NAME = re.compile(r"([0-9]{1,9})\.([0-9a-f]+)\.(kv|ckpt)")
 _PAGE = 1000
@@ -28,7 +28,7 @@ _NETWORK: dict[str, Any] = {"retry_config": {"max_retries": 1}}
 
 
 class Bucket:
-    def __init__(self, url: str, fingerprint: Fingerprint) -> None:
+    def __init__(self, url: str) -> None:
         try:
             if urlsplit(url).password or urlsplit(url).query:
                 raise CannotStart("--remote must hold no credentials: put them in the environment")
@@ -41,14 +41,14 @@ class Bucket:
             # The library's 30 s would cover a whole upload. Fetches have limits of their own.
             os.environ.setdefault(f"{cloud}_TIMEOUT", "10min")
         self._url = url
-        self._root = fingerprint.key.hex()
 
     def offers(self, chain: Chain, start: int, final: int | None) -> dict[Label, int]:
         """The blobs after `start` tokens that lie on a chain, with their sizes.
 
         Where more have that parent than one page lists, the two that matter are asked for by name.
         """
-        pages = self._store.list(f"{self._root}/{chain.parent(start).hex()}/", chunk_size=_PAGE)
+        model = chain.fingerprint
+        pages = self._store.list(_family(model, chain.parent(start)), chunk_size=_PAGE)
         page: list[Any] = next(iter(pages), [])
         found = {}
         for item in page:
@@ -62,44 +62,51 @@ class Bucket:
             wanted += [chain.checkpoint(final)] if final and chunk_start(final) == start else []
             for label in wanted:
                 with suppress(FileNotFoundError):
-                    found[label] = self._store.head(self._path(label))["size"]
-        return {label: size for label, size in found.items() if self._may_read(label)}
+                    found[label] = self._store.head(_object(model, label))["size"]
+        return {at: size for at, size in found.items() if self._may_read(_object(model, at))}
 
-    def download(self, label: Label) -> Iterator[Any]:
+    def download(self, model: Fingerprint, label: Label) -> Iterator[Any]:
         """The blob in pieces."""
-        yield from self._store.get(self._path(label)).stream(MIB)
+        yield from self._store.get(_object(model, label)).stream(MIB)
 
-    def has(self, label: Label, readers: int) -> bool:
+    def has(self, model: Fingerprint, label: Label, readers: int) -> bool:
         """`readers` are the read bits for group and others, which only a directory keeps."""
+        name = _object(model, label)
         try:
-            if file := self._file(label):
+            if file := self._file(name):
                 return not readers & ~file.stat().st_mode
-            self._store.head(self._path(label))
+            self._store.head(name)
         except (FileNotFoundError, obstore.exceptions.PermissionDeniedError):
             return False  # S3 answers 403 for an absent object to whoever may not list
         return True
 
-    def upload(self, label: Label, path: str, readers: int) -> None:
+    def upload(self, model: Fingerprint, label: Label, path: str, readers: int) -> None:
+        name = _object(model, label)
         with open(path, "rb") as blob:
-            if file := self._file(label):
+            if file := self._file(name):
                 _publish(blob, file, 0o600 | readers)
             else:
-                self._store.put(self._path(label), blob, chunk_size=8 * MIB, max_concurrency=2)
+                self._store.put(name, blob, chunk_size=8 * MIB, max_concurrency=2)
 
-    def _may_read(self, label: Label) -> bool:
-        file = self._file(label)
+    def _may_read(self, name: str) -> bool:
+        file = self._file(name)
         return file is None or os.access(file, os.R_OK)
 
-    def _file(self, label: Label) -> Path | None:
-        return Path(self._store.prefix, self._path(label)) if self._local else None
+    def _file(self, name: str) -> Path | None:
+        return Path(self._store.prefix, name) if self._local else None
 
     @cached_property
     def _store(self) -> Any:
         """Made at first use, since a shared directory may be absent at mount and appear later."""
         return obstore.store.from_url(self._url, **({} if self._local else _NETWORK))
 
-    def _path(self, label: Label) -> str:
-        return f"{self._root}/{label.parent.hex()}/{label.end}.{label.key.hex()}.{label.kind}"
+
+def _object(fingerprint: Fingerprint, label: Label) -> str:
+    return f"{_family(fingerprint, label.parent)}{label.end}.{label.key.hex()}.{label.kind}"
+
+
+def _family(fingerprint: Fingerprint, parent: Key) -> str:
+    return f"{fingerprint.key.hex()}/{parent.hex()}/"
 
 
 def _publish(blob: BinaryIO, file: Path, mode: int) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
@@ -15,7 +16,7 @@ from kvfs.sizes import MIB
 from kvfs.store.holds import Hold
 from kvfs.store.incoming import Incoming
 from kvfs.store.index import Blob
-from kvfs.store.keys import CHUNK_TOKENS, Chain, Key, Kind, Label, chunk_start
+from kvfs.store.keys import CHUNK_TOKENS, Chain, Fingerprint, Key, Kind, Label, chunk_start
 from kvfs.store.store import Store
 
 if TYPE_CHECKING:  # obstore is loaded only by a daemon that has a remote
@@ -148,11 +149,14 @@ class Remote:
         return [o for o in wanted if self._store.lacks(o.key) and self._whole_there[o.key]]
 
     async def _download(self, chain: Chain, label: Label, hold: Hold) -> None:
+        async def judge(fingerprint: Fingerprint) -> str | None:
+            return None if fingerprint == chain.fingerprint else "foreign"
+
+        blob = Incoming(self._store, judge, label.name, hold)
         # Without room here the blob is simply missing.
-        blob = Incoming(self._store, chain.fingerprint, label.name, hold)
         with suppress(OverQuota, OSError), closing(blob):
             try:
-                pieces = self._bucket.download(label)
+                pieces = self._bucket.download(chain.fingerprint, label)
                 while (piece := await self._next_piece(pieces)) is not None:
                     blob.feed(memoryview(piece))
                     await blob.drain()
@@ -171,7 +175,9 @@ class Remote:
         damaged_there = self._whole_there.get(key) is False
         if blob and (
             damaged_there
-            or not await self._call("uploading", self._bucket.has, blob.label, readers)
+            or not await self._call(
+                "uploading", self._bucket.has, blob.fingerprint, blob.label, readers
+            )
         ):
             await self._send(blob, readers)
         elif blob:
@@ -191,9 +197,8 @@ class Remote:
         except OSError as error:
             raise _Unreachable(type(error).__name__) from None
         try:
-            await self._call(
-                "uploading", self._bucket.upload, blob.label, disk.path(blob.key), readers
-            )
+            upload = partial(self._bucket.upload, blob.fingerprint, blob.label)
+            await self._call("uploading", upload, disk.path(blob.key), readers)
         except _Unreachable:
             if blob.key in self._store.index:
                 raise

@@ -4,7 +4,8 @@ import errno
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -48,6 +49,7 @@ class Store:
         self.disk = disk
         self.quota = quota
         self.stored_bytes = 0
+        self.bytes_by_model = Counter[Fingerprint]()
         self.reserved_bytes = 0
         self.counts = StoreCounts()
         self.index = Index()
@@ -59,6 +61,7 @@ class Store:
         self._queue = EvictionQueue(self.ledger)
         self._writing: set[Key] = set()
         self._written = Bell()
+        self._doomed: set[Blob] = set()
         self._undeleted: dict[Key, int] = {}
         disk.prepare()
         self._scan()
@@ -162,6 +165,12 @@ class Store:
         self._add(blob)
         self._loosened([blob.key])
 
+    def remove(self, fingerprints: Container[Fingerprint]) -> None:
+        """Delete models' blobs, whoever holds them. One that is in use goes when that ends."""
+        blobs = [blob for blob in self.index if blob.fingerprint in fingerprints]
+        self._doomed.update(blobs)
+        self._loosened(blob.key for blob in blobs)
+
     def discard_damaged(self, blob: Blob) -> None:
         if self.index.get(blob.key) is blob:
             self.counts.corrupt_chunks += 1
@@ -185,11 +194,15 @@ class Store:
     def _add(self, blob: Blob) -> None:
         self.index.add(blob)
         self.stored_bytes += blob.size
+        self.bytes_by_model[blob.fingerprint] += blob.size
 
     def _loosened(self, keys: Iterable[Key]) -> None:
         for key in keys:
             if blob := self.index.get(key):
-                if key in self.ledger.holders:
+                if blob in self._doomed and key not in self.ledger.gripped[Grip.IN_USE]:
+                    self.losses[key] = Loss.REMOVAL
+                    self._delete(blob)
+                elif key in self.ledger.holders:
                     self._queue.offer(blob)
                 else:
                     self._delete(blob)
@@ -208,7 +221,9 @@ class Store:
     def _delete(self, blob: Blob) -> None:
         self.index.remove(blob)
         self._queue.forget(blob.key)
+        self._doomed.discard(blob)
         self.stored_bytes -= blob.size
+        self.bytes_by_model[blob.fingerprint] -= blob.size
         self._undeleted[blob.key] = blob.size
         self._unlink(blob.key)
 

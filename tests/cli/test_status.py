@@ -1,4 +1,5 @@
 import random
+import re
 import threading
 
 from harness import wait_until
@@ -26,7 +27,10 @@ def test_status_draws_sharing_quota_hits_and_progress(mount):
         "└─ docs/a 1,024 0B ready, pinned",
     ]
     assert any(line.startswith("long ━") and line.endswith("/14,000") for line in lines)
-    assert any("another model: weights is" in line for line in lines)
+    assert (
+        lines[0].startswith("Model tiny-dense: ") and "loaded, default, context 32,768" in lines[0]
+    )
+    assert re.fullmatch(r"tiny-mla: [\d.]+K, left behind", lines[1])
     assert any(line.startswith("Hits") and "1,024 tokens reused" in line for line in lines)
 
 

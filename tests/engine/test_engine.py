@@ -5,20 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import model_path
-from kvfs.engine.engine import Engine
 from kvfs.engine.native.batch import padding
+from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Mode, Settings
 from kvfs.engine.weights import split_names
-from kvfs.store.disk import Disk
+from tests.support.engines import started
 
 FRAGMENTS = ["<|im_start|>", "<|im_end|>", "<|im_", " ", "\n", "Hello", " wörld", "12", "\0", "世"]
 
 
 @pytest.fixture(scope="module")
-def vocabulary(tmp_path_factory):
-    settings = Settings(str(model_path("smollm2")), ctx_size=512, threads=1)
-    with closing(Engine(settings, Disk(tmp_path_factory.mktemp("cache")), {})) as engine:
-        yield engine.vocabulary
+def vocabulary():
+    with closing(Profile("smollm2", Settings(str(model_path("smollm2"))), {})) as profile:
+        yield profile.vocabulary
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS)).map("".join))
@@ -27,8 +26,7 @@ def test_tokenizing_by_segments_equals_llama_cpps_own(vocabulary, cold, text):
 
 
 def test_the_fallback_model_really_aborts_when_it_is_chunked(tmp_path):
-    settings = Settings(str(model_path("tiny-indexed")), ctx_size=512, threads=1)
-    with closing(Engine(settings, Disk(tmp_path), {})) as engine:
+    with started("tiny-indexed", tmp_path) as engine:
         assert (engine.layout.mode, engine.starts) == (Mode.WHOLE, 2)
 
 

@@ -1,15 +1,9 @@
 import random
-import re
 import shutil
 
 from harness import wait_until
-from tests.support import snapshot, text
-
-
-def traces(m, pattern):
-    """Matches in the cache directory's files, as text or as the tiny models' tokens."""
-    files = snapshot(m.cache).values()
-    return {word for data in files for word in re.findall(pattern, data.replace(b"\0", b""))}
+from tests.support import text
+from tests.support.traces import traces
 
 
 def test_an_ask_shows_in_no_report_and_goes_with_its_file(mount):

@@ -1,26 +1,23 @@
 """What waits for a child holds up nothing else."""
 
 import threading
-from functools import partial
 
 import trio
 
-from kvfs.models.model import Model
 from kvfs.options import Options
-from kvfs.store.disk import Disk
-from tests.support.fake_engine import FakeEngine
+from tests.support.world import World, prefix
 
 
 def test_slow_grammars_leave_threads_for_files_and_for_plain_text(tmp_path):
     async def crowd():
-        model, freed = Model(FakeEngine(Disk(tmp_path)), None, None), threading.Event()
-        slow = partial(model.prompt, lambda prompts: freed.wait(20), Options(grammar="slow"))
-        async with trio.open_nursery() as nursery:
+        freed = threading.Event()
+        async with World(tmp_path).mounted() as world, trio.open_nursery() as nursery:
+            prompt = world.models.default.prompt
             for _ in range(60):
-                nursery.start_soon(slow)
+                nursery.start_soon(prompt, lambda prompts: freed.wait(20), Options(grammar="slow"))
             await trio.sleep(0.1)
             with trio.fail_after(10):
-                await model.prompt(lambda prompts: prompts.source("prompt", b"text"))
-                await trio.to_thread.run_sync(freed.set)
+                await prefix(world.program(), "text")
+            freed.set()
 
     trio.run(crowd)

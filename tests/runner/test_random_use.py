@@ -3,10 +3,11 @@
 This drives the runner, and the engine's worker too, in this process, since logits never leave that.
 """
 
+import math
 import os
 import random
 from collections import defaultdict
-from contextlib import closing
+from contextlib import ExitStack, closing
 from unittest.mock import ANY, patch
 
 import numpy as np
@@ -15,22 +16,23 @@ import trio
 
 from cold import TOLERANCE
 from harness import model_path
-from kvfs.engine.child import Child
+from kvfs.daemon.wiring import wire_models
 from kvfs.engine.engine import Engine
 from kvfs.engine.native.context import Context
 from kvfs.engine.native.sampler import Sampler
-from kvfs.engine.native.worker import Worker
+from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Settings
-from kvfs.models.prompts import Prompts
+from kvfs.models.preset import Preset
 from kvfs.options import Options
 from kvfs.runner.claim import Claim, Stake
 from kvfs.runner.job import Request
-from kvfs.runner.runner import open_runner
+from kvfs.runner.rota import Rota
 from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
 from kvfs.store.store import Store
 from kvfs.tokens import as_tokens
 from tests.support import CHECKPOINTED, TINY
+from tests.support.engines import InThisProcess, started
 
 CONTEXT, LONGEST = 1536, 1200
 SEEDS = range(int(os.environ.get("KVFS_TEST_SEEDS", 1)))
@@ -40,55 +42,45 @@ class WrongLogits(AssertionError):
     pass
 
 
-class InThisProcess(Child):
-    """Stands in for the engine's child."""
-
-    is_alive, pid = True, None
-
-    def __init__(self, *arguments, **options):
-        self.note = os.memfd_create("note")
-        self.lifeline, self.held = os.pipe()
-        self.worker = Worker(self.note)
-
-    def line(self, number=0):
-        return self.worker
-
-    def nudge(self):
-        pass
-
-    def close(self):
-        for fd in self.note, self.lifeline, self.held:
-            os.close(fd)
-        self.worker._context.close()
-
-
 class World:
-    def __init__(self, root, model, cold, seed):
+    """Each model stores each text, and each ask goes to one at random. One is loaded at a time."""
+
+    def __init__(self, root, names, cold, seed):
         self.rng = random.Random(seed)
         self.root = root
-        self.settings = Settings(str(model_path(model)), CONTEXT, parallel=3, threads=1)
+        self.names = names
         self.cold = cold
         self.memo = {}
         self.seen = defaultdict(list)  # each ask's logits, by its seed
         self.texts = {}
         self.held = {}
         self.asked = []
-        self.discarded = 0
+        self.discarded = self.starts = self.restored = 0
 
     async def one_mount(self, steps):
-        with closing(Engine(self.settings, disk := Disk(self.root), self.memo)) as engine:
-            self.store = store = Store(disk, 2**30)
-            self.prompts = Prompts(engine, None)
-            self.claims = {name: Claim(store, Stake(keys)) for name, keys in self.held.items()}
-            store.sweep()
-            async with open_runner(engine, store, None) as self.runner:
+        disk, parts = Disk(self.root), []
+        self.store = store = Store(disk, 2**30)
+        self.claims = {name: Claim(store, Stake(keys)) for name, keys in self.held.items()}
+        store.sweep()
+        with ExitStack() as profiles:
+            for name in self.names:
+                settings = Settings(str(model_path(name)), CONTEXT, parallel=3, threads=1)
+                profile = profiles.enter_context(closing(Profile(name, settings, self.memo)))
+                profile.dismiss_helpers = lambda: None  # or each swap would start a tokenizer
+                parts.append((Preset(name, settings), profile, Engine(profile, disk)))
+            async with trio.open_nursery() as nursery:
+                models = wire_models(parts, store, None, Rota(nursery, 1, math.inf), {}, nursery)
+                self.models = list(models)
                 actions = [self.write, self.edit, self.edit, self.fork, self.delete, self.evict]
                 for _ in range(steps):
                     await (self.rng.choice(actions) if self.texts else self.write)()
                     await self.ask_at_once()
-            self.held = {name: set(claim.keys) for name, claim in self.claims.items()}
-            assert audit(store.disk, set(store.ledger.holders)).problems == []
-            self.discarded += store.counts.corrupt_chunks
+                nursery.cancel_scope.cancel()
+        self.held = {name: set(claim.keys) for name, claim in self.claims.items()}
+        assert audit(store.disk, set(store.ledger.holders)).problems == []
+        self.discarded += store.counts.corrupt_chunks
+        self.starts += models.counts()["engine_starts"]
+        self.restored += models.counts()["restored_tokens"]
 
     def noise(self, most):
         return [self.rng.randrange(32, 127) for _ in range(self.rng.randint(1, most))]
@@ -102,11 +94,12 @@ class World:
 
     async def put(self, name, text):
         self.texts[name] = text
-        claim = self.claims.setdefault(name, Claim(self.store))
-        request = Request(self.prompts.exactly(as_tokens(text)).chain, claim)
-        with self.store.hold(claim.keys):
-            self.runner.stake_out(request)
-            await self.runner.submit(request).wait()
+        for model in self.models:
+            claim = self.claims.setdefault((name, model.name), Claim(self.store))
+            request = Request((await model.prompts()).exactly(as_tokens(text)).chain, claim)
+            with self.store.hold(claim.keys):
+                model.runner.stake_out(request)
+                await model.runner.submit(request).wait()
 
     async def write(self):
         await self.put(self.rng.randrange(6), self.noise(LONGEST))
@@ -122,7 +115,8 @@ class World:
 
     async def delete(self):
         del self.texts[name := self.pick()]
-        self.claims.pop(name).release()
+        for model in self.names:
+            self.claims.pop((name, model)).release()
 
     async def evict(self):
         self.store.set_quota(int(self.store.used_bytes * self.rng.random()))
@@ -135,23 +129,26 @@ class World:
 
     async def ask(self, prompt):
         tokens, seen = as_tokens(prompt), self.seen[number := len(self.seen)]
-        request = self.prompts.completion(tokens, Options(max_tokens=5, seed=number))
-        await self.runner.submit(request).wait()
-        self.asked.append((prompt, request.generation.tokens, seen))
+        model = self.rng.choice(self.models)
+        request = (await model.prompts()).completion(tokens, Options(max_tokens=5, seed=number))
+        await model.runner.submit(request).wait()
+        self.asked.append((self.cold(model.name), prompt, request.generation.tokens, seen))
 
     def compare(self):
-        for prompt, generated, seen in self.asked:
+        for cold, prompt, generated, seen in self.asked:
             assert len(seen) == 5
-            expected = self.cold.logits(prompt)
+            expected = cold.logits(prompt)
             for token, logits in zip(generated, seen, strict=True):
                 if (error := np.abs(logits - expected).max()) > TOLERANCE:
                     raise WrongLogits(f"off by {error} after {len(prompt)} tokens")
-                expected = self.cold.decode([token])
+                expected = cold.decode([token])
 
 
-def use(root, model, cold, seed, mounts=3):
-    world = World(root, model, cold(model), seed)
-    Engine(world.settings, Disk(root), world.memo).close()  # the probe may abort
+def use(root, names, cold, seed, mounts=3):
+    world = World(root, names, cold, seed)
+    for name in names:  # the probe may abort
+        with started(name, root, world.memo, ctx_size=CONTEXT):
+            pass
 
     class Watched(Sampler):
         def __init__(self, model, options):
@@ -171,12 +168,20 @@ def use(root, model, cold, seed, mounts=3):
     assert len(world.asked) > 12
     world.compare()
     assert world.discarded == 0
+    return world
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("model", TINY)
 def test_logits_match_a_cold_run_at_every_step(tmp_path, cold, model, seed):
-    use(tmp_path, model, cold, f"{model} {seed}")
+    use(tmp_path, [model], cold, f"{model} {seed}")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_logits_match_with_three_kinds_of_model_swapping(tmp_path, cold, seed):
+    world = use(tmp_path, ["tiny-dense", "tiny-hybrid", "tiny-indexed"], cold, seed, mounts=2)
+    assert world.starts > 30
+    assert world.restored > 10 * LONGEST
 
 
 @pytest.mark.parametrize("model", CHECKPOINTED)
@@ -185,4 +190,4 @@ def test_the_comparison_fails_when_checkpoints_are_skipped(tmp_path, cold, model
     # Or the check of a restored sequence's length would notice, and have it recomputed.
     monkeypatch.setattr(Context, "length", lambda *arguments: ANY)
     with pytest.raises(WrongLogits):
-        use(tmp_path, model, cold, model, mounts=1)
+        use(tmp_path, [model], cold, model, mounts=1)

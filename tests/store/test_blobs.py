@@ -17,7 +17,10 @@ def blob(store):
 
 
 def adopt(store, hold, data, piece=7):
-    with closing(Incoming(store, store.fingerprint, "000000.kv", hold)) as incoming:
+    async def judge(fingerprint):
+        return None if fingerprint == store.fingerprint else "foreign"
+
+    with closing(Incoming(store, judge, "000000.kv", hold)) as incoming:
         for start in range(0, len(data), piece):
             incoming.feed(data[start : start + piece])
         trio.run(incoming.drain)

@@ -13,7 +13,8 @@ from types import SimpleNamespace
 
 import trio
 
-from kvfs.engine.messages import Decoded, Drawn, Facts
+from kvfs.engine.facts import Facts
+from kvfs.engine.messages import Decoded, Drawn
 from kvfs.engine.settings import Layout, Mode, Settings
 from kvfs.store.blob import write_blob
 from kvfs.store.keys import Fingerprint
@@ -92,16 +93,37 @@ class FakeWorker:
 
 
 class FakeEngine:
-    layout = Layout(Mode.CHUNKS, chunk_bytes=(0, 1))
-    fingerprint = Fingerprint.of({"weights": "fake"})
-    model = Facts("fake", "fake", 65536, None, {})
-    settings, vocabulary = Settings("fake"), FakeVocabulary()
-    sequences, is_alive, pid = 8, True, None
+    """It serves as its own profile too."""
 
-    def __init__(self, disk):
-        self.worker, self.starts = FakeWorker(disk), 1
+    layout = verdict = Layout(Mode.CHUNKS, chunk_bytes=(0, 1))
+    facts, context_size = Facts("fake", 65536, None, False, None), 65536
+    vocabulary, sequences, is_identified = FakeVocabulary(), 8, True
+    pid = notice = failure = None
+
+    def __init__(self, disk, name="fake"):
+        self.settings, self.fingerprint = Settings(name), Fingerprint.of({"weights": name})
+        self.worker, self.starts, self.is_alive = FakeWorker(disk), 0, False
+        self.load_seconds, self.fault = 0, None
+
+    def recognizes(self, fingerprint):
+        return fingerprint == self.fingerprint
+
+    def dismiss_helpers(self):
+        pass
+
+    async def start(self):
+        self.is_alive = True
+        self.starts += 1
+        await trio.sleep(self.load_seconds)
+        if self.fault:
+            raise self.fault
+        self.worker.cells.clear()
+
+    async def stop(self):
+        self.is_alive = False
 
     async def run(self, work, *arguments):
+        assert self.is_alive
         before = self.worker.decoded
         result = work(*arguments)
         with trio.CancelScope(shield=True):
@@ -118,7 +140,3 @@ class FakeEngine:
 
     def nudge(self):
         pass
-
-    def restart(self):
-        self.worker.cells.clear()
-        self.starts += 1

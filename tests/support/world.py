@@ -6,6 +6,7 @@ A `Program` makes the calls that the kernel would make for it.
 import errno
 import itertools
 import json
+import math
 import os
 from contextlib import asynccontextmanager, closing
 from pathlib import PurePath
@@ -13,12 +14,12 @@ from pathlib import PurePath
 import trio
 
 from kvfs import processes
-from kvfs.daemon.wiring import Wiring
+from kvfs.daemon.wiring import Wiring, wire_models
 from kvfs.files.database import Database
 from kvfs.files.tree import Tree
-from kvfs.models.model import Model
+from kvfs.models.preset import Preset
 from kvfs.namespace.entries.base import Directory, Setting
-from kvfs.runner.runner import open_runner
+from kvfs.runner.rota import Rota
 from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
 from kvfs.store.store import Store
@@ -40,6 +41,7 @@ class File:
 
     async def close(self):
         try:
+            await self.handle.drain()
             await self.handle.flush()
         finally:
             self.handle.release()
@@ -166,17 +168,20 @@ class World:
         return json.loads(await self.program().read(f"{path}/meta.json"))
 
     @asynccontextmanager
-    async def mounted(self, *, crash=False):
+    async def mounted(self, *, crash=False, names=("fake",), most=1, idle=math.inf):
         with closing(Database(self.cache / "kvfs.db")) as database:
-            self.engine = FakeEngine(disk := Disk(self.cache))
+            disk = Disk(self.cache)
+            self.engines = {name: FakeEngine(disk, name) for name in names}
+            self.engine = self.engines[names[0]]
             self.store = store = Store(disk, 2**30)
-            async with (
-                open_runner(self.engine, store, None) as runner,
-                trio.open_nursery() as tasks,
-            ):
-                self.runner, self.counts = runner, runner.counts
-                model = Model(self.engine, runner, None)
-                self.wiring = Wiring(Tree(database), store, model, Tasks(tasks))
+            async with trio.open_nursery() as tasks:
+                parts = [(Preset(n, e.settings), e, e) for n, e in self.engines.items()]
+                self.models = wire_models(parts, store, None, Rota(tasks, most, idle), {}, tasks)
+                self.runner = self.models.default.runner
+                self.counts = self.runner.counts
+                self.wiring = Wiring(
+                    Tree(database), store, None, self.models, Tasks(tasks), None, shares_auto=False
+                )
                 yield self
                 if not crash:
                     await self.wiring.close()

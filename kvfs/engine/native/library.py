@@ -5,7 +5,6 @@ import ctypes
 import os
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from llama_cpp import llama_cpp
@@ -32,20 +31,6 @@ def forget_errors() -> None:
 def first_error() -> str:
     """llama.cpp logs a failure's cause first, and then what failed because of it."""
     return _errors[0] if _errors else "no reason given"
-
-
-class _GgufParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
-
-
-def has_tensor(path: Path, name: str) -> bool:
-    """The bindings leave out ggml's reader, which their library is linked with."""
-    pointer, ggml = ctypes.c_void_p, llama._lib
-    ggml.gguf_init_from_file.restype, ggml.gguf_find_tensor.restype = pointer, ctypes.c_int64
-    file = pointer(ggml.gguf_init_from_file(os.fsencode(path), _GgufParams(True, None)))
-    found = bool(file) and ggml.gguf_find_tensor(file, name.encode()) >= 0
-    ggml.gguf_free(file)
-    return found
 
 
 _callback = llama.llama_log_callback(_log)

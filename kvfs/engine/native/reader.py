@@ -1,27 +1,37 @@
 """A model's vocabulary without its weights: cutting text into tokens, and trying grammars."""
 
 import ctypes
-import os
-from typing import Any
+from pathlib import Path
 
+from kvfs.engine.facts import Facts
 from kvfs.engine.messages import Lexicon, Sampling
-from kvfs.engine.native.library import first_error, llama
-from kvfs.errors import Failed
+from kvfs.engine.native.ggml import tensor_sizes
+from kvfs.engine.native.library import llama
+from kvfs.engine.native.loading import load_vocabulary, metadata
 
 # Some pre-tokenizers use std::regex, which recurses for each character of a run.
 STACK_BYTES = 2**30
 
 
 class Reader:
-    _vocabulary: Any
+    def load(self, files: list[Path]) -> None:
+        self._files, self._model = files, load_vocabulary(files[0])
+        self._vocabulary = llama.llama_model_get_vocab(self._model)
 
-    def load(self, path: str) -> None:
-        params = llama.llama_model_default_params()
-        params.vocab_only = True
-        params.devices = ctypes.cast(_NO_DEVICES, ctypes.c_void_p)
-        if not (model := llama.llama_model_load_from_file(os.fsencode(path), params)):
-            raise Failed(f"llama.cpp cannot read the vocabulary of {path} ({first_error()})")
-        self._vocabulary = llama.llama_model_get_vocab(model)
+    def facts(self) -> Facts:
+        model = self._model
+        architecture = metadata(model, "general.architecture") or ""
+        trained = metadata(model, f"{architecture}.context_length")
+        original = metadata(model, f"{architecture}.rope.scaling.original_context_length")
+        # A model with several templates has one for tools, which serves plain chat too.
+        templates = (llama.llama_model_chat_template(model, name) for name in (b"tool_use", None))
+        return Facts(
+            architecture,
+            int(trained or 0),
+            None if original is None else int(original),
+            "rope_factors_long.weight" in tensor_sizes(self._files),
+            next((str(source, "utf-8") for source in templates if source), None),
+        )
 
     def lexicon(self) -> Lexicon:
         vocabulary = self._vocabulary
@@ -75,6 +85,3 @@ class Reader:
     def _spelling(self, token: int) -> str:
         text = llama.llama_vocab_get_text(self._vocabulary, token) if token >= 0 else b""
         return str(text, "utf-8", "replace")
-
-
-_NO_DEVICES = (ctypes.c_void_p * 1)()  # or each process would take memory on the GPU

@@ -12,7 +12,6 @@ from kvfs.engine.messages import (
     NUDGE_OFFSET,
     Decoded,
     Drawn,
-    Facts,
     NoRoom,
     NotANumber,
     Resumption,
@@ -20,11 +19,14 @@ from kvfs.engine.messages import (
     Unusable,
 )
 from kvfs.engine.native.context import Context, Logits
+from kvfs.engine.native.ggml import free_gpu_bytes, tensor_sizes
 from kvfs.engine.native.model import Model
 from kvfs.engine.native.probe import probe
 from kvfs.engine.native.restoring import Restorer
 from kvfs.engine.native.sampler import Sampler
+from kvfs.engine.offload import Survey
 from kvfs.engine.settings import Layout, Mode, Settings
+from kvfs.engine.weights import model_files
 from kvfs.errors import Failed, KvfsError
 from kvfs.store.blob import write_blob
 from kvfs.store.disk import BlobFile, Disk
@@ -43,16 +45,22 @@ class Worker:
 
     # Starting
 
-    def load(self, settings: Settings, disk: Disk) -> Facts:
+    def survey(self, settings: Settings) -> Survey | None:
+        """None unless it is for kvfs to say how many layers go to a GPU."""
+        if settings.n_gpu_layers is None and (free := free_gpu_bytes()):
+            return Survey(free, tensor_sizes(model_files(settings.model)))
+        return None
+
+    def load(self, settings: Settings, disk: Disk) -> None:
         self._model, self._disk = Model(settings), disk
-        return self._model.facts
 
     def probe(self, mode: Mode) -> Layout | None:
         return probe(self._model, mode)
 
     def open(self, mode: Mode) -> None:
-        model = self._model
-        self._context = Context(model, mode, model.context_size, model.settings.parallel)
+        settings = self._model.settings
+        assert settings.ctx_size is not None
+        self._context = Context(self._model, mode, settings.ctx_size, settings.parallel)
         self._restorer = Restorer(self._context, self._disk, self._note)
 
     # Computing

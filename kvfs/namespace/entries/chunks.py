@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from kvfs.files.node import Access
+from kvfs.models.models import Models
 from kvfs.names import CHUNKS, blob_name
 from kvfs.namespace.copying import TOOLS, Act
 from kvfs.namespace.entries.base import (
@@ -32,7 +33,6 @@ from kvfs.namespace.intake import Arrival, Intake
 from kvfs.processes import Caller
 from kvfs.store.blob import starts_like_a_blob
 from kvfs.store.index import Blob
-from kvfs.store.keys import Fingerprint, Label
 from kvfs.store.store import Store
 
 _ACCESS = Access.own(stat.S_IFREG | 0o644)
@@ -171,14 +171,14 @@ class _Copying(Handle):
 
 
 class ChunkDirectory(Directory):
-    def __init__(self, place: Place, store: Store, fingerprint: Fingerprint) -> None:
+    def __init__(self, place: Place, store: Store, models: Models) -> None:
         self.place, self.folder, self.store = place, place.folder, store
         self.inode = derived_inode(place.folder, CHUNKS)
-        self._fingerprint = fingerprint
+        self._models = models
 
     def open_intake(self) -> Intake:
         folder = self.folder
-        folder.intake = folder.intake or Intake(self.store, self._fingerprint, folder.set_problem)
+        folder.intake = folder.intake or Intake(self.store, self._models, folder.set_problem)
         return folder.intake
 
     async def attributes(self) -> Attributes:
@@ -199,7 +199,7 @@ class ChunkDirectory(Directory):
             and folder.copy.is_blind(caller.process.pid)
         ):
             return None
-        blob = folder.prefix.blob(name) if folder.prefix else None
+        blob = folder.prefix.view.blob(name) if folder.prefix else None
         if blob := blob or folder.listed.get(caller.thread, {}).get(name):
             return ChunkFile(self.store, blob)
         if arrival is None or (arrival.refusal and arrival.pid != caller.process.pid):
@@ -211,8 +211,8 @@ class ChunkDirectory(Directory):
         folder = self.folder
         await self.place.until_current(CHUNKS, caller)
         if folder.prefix:
-            await folder.prefix.measure()
-        blobs = folder.prefix.blobs() if folder.prefix else []
+            await folder.prefix.view.measure()
+        blobs = folder.prefix.view.blobs() if folder.prefix else []
         folder.listed[caller.thread] = {blob.label.name: blob for blob in blobs}
         return self.names(caller)
 
@@ -221,7 +221,7 @@ class ChunkDirectory(Directory):
 
     def names(self, caller: Caller) -> list[str]:
         folder = self.folder
-        stored = [blob.label.name for blob in folder.prefix.blobs()] if folder.prefix else []
+        stored = [blob.label.name for blob in folder.prefix.view.blobs()] if folder.prefix else []
         names = dict.fromkeys([*stored, *(folder.intake.arrivals if folder.intake else ())])
         return [name for name in names if self.lookup(name, caller)]
 
@@ -232,12 +232,12 @@ class ChunkDirectory(Directory):
         return file, _Copying(file, caller)
 
     async def link(self, entry: Entry, name: str, caller: Caller) -> Entry:
-        label = _label(entry)
+        blob = _blob(entry)
         file, intake = self._arrive(name, Act.CREATE, caller), self.open_intake()
-        if isinstance(label, str):
-            intake.refuse(file.arrival, label)
+        if isinstance(blob, str):
+            intake.refuse(file.arrival, blob)
         else:
-            intake.accept(file.arrival, label)
+            intake.accept(file.arrival, blob.fingerprint, blob.label)
             self.place.hear(Act.PROVE, CHUNKS, caller)
             await self.folder.take_in()
         return file.adopted or file
@@ -246,8 +246,8 @@ class ChunkDirectory(Directory):
         entry = self.existing(name, caller)
         if not isinstance(target, ChunkDirectory):
             raise refusal(errno.EXDEV)  # mv then copies and removes
-        label = _label(entry)
-        if not isinstance(label, str) and label.name != new_name:
+        blob = _blob(entry)
+        if not isinstance(blob, str) and blob.label.name != new_name:
             raise refusal(errno.EPERM)  # a blob's name follows from what it holds
         await target.link(entry, new_name, caller)
         if target.folder is not self.folder:
@@ -258,7 +258,7 @@ class ChunkDirectory(Directory):
     async def remove(self, name: str, caller: Caller) -> None:
         folder = self.folder
         self.place.hear(Act.GO_ON, CHUNKS, caller)
-        ready = folder.copy.going and folder.prefix and folder.prefix.ready
+        ready = folder.copy.going and folder.prefix and folder.prefix.view.ready
         if ready and caller.process.name not in TOOLS:
             # Or its end, a moment later, would recompute this blob.
             self.place.folders.end_copy(folder)
@@ -266,8 +266,8 @@ class ChunkDirectory(Directory):
         folder.listed.get(caller.thread, {}).pop(name, None)
         if folder.intake and name in folder.intake.arrivals:
             folder.intake.remove(name)
-        if folder.prefix and (blob := folder.prefix.blob(name)):
-            folder.prefix.prune(blob)
+        if folder.prefix and (blob := folder.prefix.view.blob(name)):
+            folder.prefix.view.prune(blob)
 
     def _arrive(self, name: str, act: Act, caller: Caller) -> ArrivingFile:
         folder, meant = self.folder, blob_name(name)
@@ -283,10 +283,10 @@ class ChunkDirectory(Directory):
         return ArrivingFile(self, arrival)
 
 
-def _label(entry: Entry) -> Label | str:
+def _blob(entry: Entry) -> Blob | str:
     """What a file holds, or why it was refused."""
-    if isinstance(entry, ChunkFile):
-        return entry.blob.label
     if isinstance(entry, ArrivingFile):
-        return entry.arrival.label or entry.arrival.refusal or "it is still being written"
+        return entry.adopted.blob if entry.adopted else entry.arrival.refusal or "it is not whole"
+    if isinstance(entry, ChunkFile):
+        return entry.blob
     raise refusal(errno.EXDEV)

@@ -21,11 +21,10 @@ from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports, as_json
 from kvfs.processes import Caller
 
-_NAMES = (*dict.fromkeys((*names.IN_PREFIX, *names.IN_CONTROL)),)  # at most 10: see Numbering
-
 
 def derived_inode(folder: Folder, name: str) -> int:
-    return Numbering.DERIVED.inode(folder.directory.id) + _NAMES.index(name)
+    among = names.IN_CONTROL if name in names.IN_CONTROL and folder.is_control else names.IN_PREFIX
+    return Numbering.DERIVED.inode(folder.directory.id) + among.index(name)  # under 10
 
 
 def derived_attributes(folder: Folder, size: int) -> Attributes:
@@ -147,15 +146,15 @@ class Report(Derived):
         if (prefix := self.folder.prefix) is None or self.name == names.STATUS:
             return await super().attributes()
         if self.name == names.TOKENS:
-            await prefix.measure()
-            return derived_attributes(self.folder, prefix.record.tokens_file_size)
+            await prefix.view.measure()
+            return derived_attributes(self.folder, prefix.view.record.tokens_file_size)
         # It changes with every use. So rsync sends it, and it can vouch for the other files.
-        plain, used = await super().attributes(), int(prefix.claim.used * 1e9)
+        plain, used = await super().attributes(), int(prefix.view.claim.used * 1e9)
         times = max(plain.mtime_ns, used), max(plain.ctime_ns, used)
         # A seal could confirm a guess at a text, so it is as private as each file that it seals.
         mode = plain.access.mode
         for name, file in self.folder.directory.children.items():
-            if name == names.OPTIONS or names.is_answer(name) or names.answer_name(name):
+            if names.is_options(name) or names.is_answer(name) or names.answer_name(name):
                 mode &= file.access.mode | ~0o044
         return Attributes(plain.access._replace(mode=mode), plain.size, *times)
 
@@ -167,11 +166,11 @@ class Report(Derived):
     async def content(self) -> bytes:
         prefix, reports = self.folder.prefix, self.reports
         if prefix and self.name == names.TOKENS:
-            reading = await prefix.read()
+            reading = await prefix.view.read()
             ids = reading.chain.tokens.tolist() if isinstance(reading, Reading) else []
             return ("%d\n" * len(ids) % tuple(ids)).encode()  # twice as fast as a join
         if prefix:
-            await prefix.measure()
+            await prefix.view.measure()
         if self.name == names.STATUS:
             return reports.status(self.folder)
         return as_json(reports.meta(prefix)) if prefix else b""

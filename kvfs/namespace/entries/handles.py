@@ -13,7 +13,7 @@ from kvfs.namespace.copying import Act
 from kvfs.namespace.entries.base import Handle
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
-from kvfs.namespace.options_file import read_options
+from kvfs.prefixes.options_file import read_options
 from kvfs.processes import Caller, has_open
 
 
@@ -176,7 +176,7 @@ class Writer(Reader):
                     return await self._prefill(folder)
         # Asks go on when the disk is full, and are stored later.
         await (tree.try_commit() if names.answer_name(node.name) else tree.commit())
-        if folder and written and node.name == names.OPTIONS and not copied:
+        if folder and written and names.is_options(node.name) and not copied:
             self._check_options(folder)
         return None
 
@@ -195,14 +195,15 @@ class Writer(Reader):
         try:
             await self._tree.commit()
         except OSError as error:
-            prefix.record.error = describe(error)
+            prefix.view.record.error = describe(error)
             raise
-        await folder.fill()
+        if not prefix.unknown_model:  # it may be a copy, which that must not fail
+            await folder.fill(prefix.view)
 
     def _check_options(self, folder: Folder) -> None:
-        folder.set_problem(names.OPTIONS, None)
+        folder.set_problem(name := self._node.name, None)
         try:
-            read_options(bytes(self._file.data))
+            read_options({name: bytes(self._file.data)})
         except BadInput as error:
-            folder.set_problem(names.OPTIONS, describe(error))
+            folder.set_problem(name, describe(error))
             raise

@@ -2,11 +2,13 @@
 
 from kvfs import names
 from kvfs.files.tree import Tree
+from kvfs.models.models import Models
 from kvfs.namespace.asks import Asks
+from kvfs.namespace.commands import Commands
 from kvfs.namespace.copying import TOOLS
 from kvfs.namespace.entries.base import Entry
 from kvfs.namespace.entries.chunks import ChunkDirectory
-from kvfs.namespace.entries.control import Control
+from kvfs.namespace.entries.control import Control, Ctl
 from kvfs.namespace.entries.derived import CopiedReport, Derived, Place, Report, SourcelessStatus
 from kvfs.namespace.entries.pending import PendingAnswer
 from kvfs.namespace.entries.state_file import StateFile
@@ -14,7 +16,6 @@ from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports
 from kvfs.processes import Caller
-from kvfs.store.keys import Fingerprint
 from kvfs.store.store import Store
 
 
@@ -23,12 +24,13 @@ class Overlay:
         self,
         tree: Tree,
         store: Store,
-        fingerprint: Fingerprint,
+        models: Models,
         folders: Folders,
         asks: Asks,
         reports: Reports,
+        commands: Commands,
     ) -> None:
-        self._tree, self._store, self._fingerprint = tree, store, fingerprint
+        self._tree, self._store, self._models, self._commands = tree, store, models, commands
         self._folders, self._asks, self._reports = folders, asks, reports
 
     def lookup(self, folder: Folder, name: str, caller: Caller) -> Entry | None:
@@ -51,6 +53,8 @@ class Overlay:
 
     def reserved(self, folder: Folder, name: str) -> Derived | ChunkDirectory | None:
         """What has a name here, whether or not it is hidden."""
+        if name == names.CTL and folder.is_control:
+            return Ctl(self._place(folder), self._commands)
         if name in names.IN_CONTROL and folder.is_control:
             return Control(self._place(folder), name, self._reports, self._store)
         if name == names.CHUNKS and (folder.prefix or folder.intake):
@@ -62,7 +66,7 @@ class Overlay:
         return None
 
     def chunks(self, folder: Folder) -> ChunkDirectory:
-        return ChunkDirectory(self._place(folder), self._store, self._fingerprint)
+        return ChunkDirectory(self._place(folder), self._store, self._models)
 
     def _place(self, folder: Folder) -> Place:
         return Place(self._tree, self._folders, folder)

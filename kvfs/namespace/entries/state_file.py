@@ -22,20 +22,22 @@ class StateFile(Derived):
 
     async def attributes(self) -> Attributes:
         size, prefix, built = 0, self.folder.prefix, self.folder.state_file
-        if prefix and built and built[0] == prefix.extent:
-            size = built[1]
+        if prefix and built and built[:2] == (prefix.view, prefix.extent):
+            size = built[2]
         elif prefix:
-            size = prefix.model.runner.state_file_size(prefix.record.tokens)
+            size = prefix.view.model.runner.state_file_size(prefix.view.record.tokens)
         return derived_attributes(self.folder, size)
 
     async def reader(self, caller: Caller) -> Handle:
         await self.place.until_current(self.name, caller)
-        prefix = self.folder.live_prefix
-        reading = await prefix.read() if prefix else None
-        if not (prefix and prefix.ready and isinstance(reading, Reading)):
+        view = self.folder.live_prefix and self.folder.live_prefix.view
+        if view and view.ready:
+            await view.model.prepare()
+        reading = await view.read() if view else None
+        if not (view and view.ready and isinstance(reading, Reading)):
             raise refusal(errno.ENODATA)
-        store, runner, extent = self._store, prefix.model.runner, prefix.extent
-        with ExitStack() as resources, store.in_use(prefix.claim.keys):
+        store, runner, extent = self._store, view.model.runner, view.prefix.extent
+        with ExitStack() as resources, store.in_use(view.claim.keys):
             resources.enter_context(store.reserve(runner.state_file_size(len(reading.chain))))
             file = resources.enter_context(store.disk.temporary())
             job = runner.submit(Request(reading.chain, state_file=file.name, counted=False))
@@ -45,5 +47,5 @@ class StateFile(Derived):
                 if not job.done:  # the caller was interrupted, and the job may be writing
                     job.cancel()
                     job.resources.push(resources.pop_all())
-            self.folder.state_file = extent, os.fstat(file.fileno()).st_size
+            self.folder.state_file = view, extent, os.fstat(file.fileno()).st_size
             return Descriptor(file.fileno(), resources.pop_all())
