@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Build GGUF models for testing KV-state save and restore.
 
-`smollm2` is a real chat model, downloaded and converted. The `tiny-*` models have
+`smollm2` and `smollm2-360m` are real chat models, downloaded and converted. The `tiny-*` have
 seeded random weights and cover one llama.cpp memory kind each. They write gibberish,
 but it depends on the whole prompt, so a wrongly restored state shows in the logits.
 """
@@ -23,8 +23,6 @@ Floats = NDArray[np.float32]
 
 
 # The real model
-
-SMOLLM2_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def read_bf16_tensors(path: Path) -> Iterator[tuple[str, Floats]]:
@@ -48,12 +46,12 @@ def interleave_rotary_rows(weight: Floats, head_dim: int) -> Floats:
     return halves.transpose(0, 2, 1, 3).reshape(weight.shape)
 
 
-def smollm2() -> gguf.GGUFWriter:
-    """SmolLM2-135M-Instruct with Q8_0 matrices."""
+def smollm2(size: str = "135M") -> gguf.GGUFWriter:
+    """SmolLM2-Instruct with Q8_0 matrices."""
     from huggingface_hub import hf_hub_download  # the tiny models do without it
 
     def fetch(filename: str) -> Path:
-        return Path(hf_hub_download(SMOLLM2_REPO, filename))
+        return Path(hf_hub_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", filename))
 
     config = json.loads(fetch("config.json").read_bytes())
     tokenizer = json.loads(fetch("tokenizer.json").read_bytes())
@@ -454,6 +452,7 @@ def tiny_mla() -> gguf.GGUFWriter:
 
 MODELS: dict[str, Callable[[], gguf.GGUFWriter]] = {
     "smollm2": smollm2,
+    "smollm2-360m": lambda: smollm2("360M"),
     "tiny-dense": tiny_dense,
     "tiny-swa": tiny_swa,
     "tiny-hybrid": tiny_hybrid,

@@ -86,7 +86,7 @@ class Bench:
 
     def stream(self, url, **request):
         """Returns the seconds to the first token, the text, and the last chunk."""
-        request |= {"model": "model", "stream": True, "temperature": 0}
+        request = {"model": "model", "stream": True, "temperature": 0} | request
         started, first, text, last = time.perf_counter(), None, "", None
         with self.http.stream("POST", url, json=request) as response:
             assert response.is_success, response.read()

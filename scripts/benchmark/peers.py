@@ -89,8 +89,11 @@ class LlamaServer(Server):
     def flags(self):
         return []
 
+    def source(self):
+        return ["-m", model_path(self.model)]
+
     def command(self, port):
-        command = [BUILD / "llama-server/bin/llama-server", "-m", model_path(self.model)]
+        command = [BUILD / "llama-server/bin/llama-server", *self.source()]
         command += ["--port", port, "-c", self.context, "-t", self.bench.threads, "-fa", "on"]
         return command + self.flags(), {}
 
