@@ -1,5 +1,10 @@
 """What can go wrong. Each message is one line that tells the user what to do."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
+Entry = TypeVar("Entry")
+
 
 class KvfsError(Exception):
     """A fault that kvfs expects and reports. The disk's own faults stay `OSError`."""
@@ -57,3 +62,8 @@ def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return " ".join(str(error).split())
+
+
+def look_up(table: Mapping[type, Entry], error: Exception) -> Entry | None:
+    """What a table says of an error's class, or else of the nearest that it derives from."""
+    return next((table[kind] for kind in type(error).__mro__ if kind in table), None)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from kvfs.cli.options import OWN_OPTIONS, TEMPLATE
+from kvfs.engine.settings import Settings
 from kvfs.errors import BadInput, CannotStart, describe
 from kvfs.inputs import check, read_json, read_text
 from kvfs.options import Options
@@ -22,7 +23,15 @@ _SPELLINGS = {
     "ngl": "n_gpu_layers", "gpu_layers": "n_gpu_layers", "ncmoe": "n_cpu_moe",
     "ot": "override_tensor", "ts": "tensor_split", "lm": "load_mode", "ctk": "cache_type_k",
     "ctv": "cache_type_v", "temp": "temperature", "n": "max_tokens", "n_predict": "max_tokens",
+    "n_parallel": "parallel", "predict": "max_tokens",
 }  # fmt: skip
+# llama.cpp's ways to write a value, with ours.
+_VALUES = {
+    "flash_attn": dict.fromkeys(("auto", "true", "1"), "on") | dict.fromkeys(("false", "0"), "off"),
+    "max_tokens": {"-1": str(2**31 - 1)},
+    "parallel": {"-1": str(Settings.parallel)},
+    "top_k": {"-1": "0"},
+}
 _NEEDLESS = "version", "jinja"  # there is one form, and kvfs always runs the template
 
 Values = dict[str, Any]
@@ -55,6 +64,9 @@ def read_presets(file: Path, context: click.Context) -> tuple[Values, dict[str, 
 
 
 def _value(option: str, text: str, directory: Path, context: click.Context) -> Any:
+    if option in ("threads", "seed") and text == "-1":
+        return None
+    text = _VALUES.get(option, {}).get(text, text)
     if option in _SAMPLING:
         given = {option: read_json(text, "it") if option == "chat_template_kwargs" else text}
         return getattr(check(Options, given, ""), option)

@@ -81,6 +81,7 @@ class _Daemon:
             models = wire_models(parts, store, remote, rota, memo, nursery)
             if config.loads_default:
                 await _load(models.default)
+            await models.identify_likely_owners()
             tree, tasks = Tree(self._cache.database), Tasks(nursery)
             wiring = Wiring(
                 tree, store, remote, models, tasks, self._stop.set, shares_auto=config.remote_auto

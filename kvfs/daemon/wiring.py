@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from os.path import realpath
 from typing import Any
 
 import trio
@@ -40,12 +39,12 @@ def wire_models(
     memo: Mapping[str, Any],
     nursery: trio.Nursery,
 ) -> Models:
-    room, clocks, models, files = Room(), Clocks(), [], set()
+    room, clocks, models = Room(), Clocks(), list[Model]()
     for preset, profile, engine in parts:
         runner = Runner(engine, store, remote, rota, room, nursery)
-        models.append(model := Model(preset, profile, engine, runner, store, clocks))
-        model.is_twin = (file := realpath(preset.settings.model)) in files
-        files.add(file)
+        model = Model(preset, profile, engine, runner, store, clocks)
+        model.is_twin = any(earlier.file == model.file for earlier in models)
+        models.append(model)
         Tasks(nursery).repeat(partial(model.dismiss_idle_helpers, _IDLE_HELPER_SECONDS))
     return Models(models, store, rota, clocks, memo)
 

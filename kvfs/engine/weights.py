@@ -33,7 +33,7 @@ def model_files(model: str) -> list[Path]:
                 "give -m a GGUF file or hf:OWNER/REPO/FILE"
             ) from None
         if magic != b"GGUF":
-            raise CannotStart(f"{path} is not a GGUF file: give -m a model in GGUF format")
+            raise CannotStart(f"{path} is not a GGUF file: use a model in that format")
     return files
 
 

@@ -5,9 +5,8 @@ import logging
 
 from kvfs import errors
 
-_ERRNOS: dict[type[Exception], int] = {
+_ERRNOS: dict[type, int] = {
     errors.BadInput: errno.EINVAL,
-    errors.Unfinished: errno.EINVAL,
     errors.TooLong: errno.EMSGSIZE,
     errors.TooLarge: errno.EFBIG,
     errors.OverQuota: errno.EDQUOT,
@@ -22,6 +21,6 @@ _ERRNOS: dict[type[Exception], int] = {
 def errno_for(error: Exception) -> int:
     if isinstance(error, OSError) and error.errno:
         return error.errno
-    if type(error) not in _ERRNOS:
+    if (code := errors.look_up(_ERRNOS, error)) is None:
         logging.error("a filesystem call failed", exc_info=error)
-    return _ERRNOS.get(type(error), errno.EIO)
+    return code or errno.EIO

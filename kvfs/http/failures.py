@@ -8,9 +8,8 @@ from starlette.responses import JSONResponse
 
 from kvfs import errors
 
-_STATUSES: dict[type[Exception], tuple[int, str]] = {
+_STATUSES: dict[type, tuple[int, str]] = {
     errors.BadInput: (400, "invalid_request"),
-    errors.Unfinished: (400, "invalid_request"),
     errors.TooLong: (400, "context_length_exceeded"),
     errors.TooLarge: (413, "request_too_large"),
     errors.Overloaded: (429, "queue_full"),
@@ -24,8 +23,8 @@ _REFUSALS = {401: "invalid_api_key", 403: "forbidden", 404: "not_found", 405: "m
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, HTTPException):
         status, code, message = error.status_code, _REFUSALS[error.status_code], error.detail
-    elif type(error) in _STATUSES:
-        (status, code), message = _STATUSES[type(error)], errors.describe(error)
+    elif known := errors.look_up(_STATUSES, error):
+        (status, code), message = known, errors.describe(error)
     else:
         logging.error("an HTTP request failed", exc_info=error)
         status, code, message = 500, "internal_error", errors.UNEXPECTED

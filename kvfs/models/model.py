@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
+from os.path import realpath
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +44,7 @@ class Model:
         clocks: Clocks,
     ) -> None:
         self.name, self.sampling, self.runner = preset.name, preset.sampling, runner
+        self.file = realpath(preset.settings.model)
         self.is_twin = False  # an earlier model has the same file, and so perhaps the same state
         self._preset, self._profile, self._engine = preset, profile, engine
         self._store, self._clocks = store, clocks

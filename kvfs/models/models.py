@@ -44,6 +44,15 @@ class Models:
 
     # Stored state
 
+    async def identify_likely_owners(self) -> None:
+        """Call at mount. A file that was touched must be hashed again, or its pins would lapse."""
+        names = {last_name(fingerprint, self._memo) for fingerprint in self._store.bytes_by_model}
+        files = {model.file for model in self if model.name in names}
+        for model in self:
+            if model.file in files:
+                with suppress(KvfsError, OSError):
+                    await model.identify()
+
     def owners(self, fingerprint: Fingerprint) -> list[Model]:
         """Of those that are identified."""
         return [model for model in self if model.recognizes(fingerprint)]

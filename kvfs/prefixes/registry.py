@@ -91,10 +91,12 @@ class Prefixes:
             self._rest_soon(prefix)
 
     async def stop_lingering(self) -> None:
-        for prefix in list(self._restless):
-            self._restless[prefix] = None
-            self._rest(prefix)
-        await self._trimmed.until(lambda: not self._trimming)
+        """Let go of old texts now, even those that a waiting prefill could use."""
+        for _ in "trim", "release":
+            for prefix in list(self._restless):
+                self._restless[prefix] = None
+                self._rest(prefix, despite_prefills=True)
+            await self._trimmed.until(lambda: not self._trimming)
 
     async def wind_up(self) -> None:
         """At shutdown, record the keys of every changed source so that its state is kept."""
@@ -147,12 +149,16 @@ class Prefixes:
         if prefix in self._restless:
             self._tasks.at(0, partial(self._rest, prefix))
 
-    def _rest(self, prefix: Prefix) -> None:
+    def _rest(self, prefix: Prefix, *, despite_prefills: bool = False) -> None:
         """Let go of what was kept for a change, if that is over."""
         if prefix.gone:
             return
         until, now = self._restless.get(prefix), trio.current_time()
-        busy = self.prefills.of(prefix) or prefix.is_being_edited or prefix in self._trimming
+        busy = (
+            (self.prefills.of(prefix) and not despite_prefills)
+            or prefix.is_being_edited
+            or prefix in self._trimming
+        )
         if prefix.has_source and (busy or prefix.directory in self._copied_into):
             self._restless[prefix] = until and math.inf
             return

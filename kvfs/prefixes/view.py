@@ -121,6 +121,7 @@ class View:
                 reading = await self._tokenized()
                 if prefix.has_source and kept is self._kept and extent == prefix.extent:
                     break
+        prefix.repin()  # the model may have been unknown until now
         if isinstance(reading, Reading):
             _readings[kept] = reading
         # A source that was too long for an earlier mount's context may fit now.

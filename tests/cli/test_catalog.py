@@ -106,3 +106,8 @@ def test_fstab_takes_a_directory_and_options_with_commas(tmp_path):
     names = "models_dir", "n_cpu_moe", "override_tensor", "tensor_split", "load_mode"
     values = [str(tmp_path), 2, ("a=CPU,b=CPU",), [3, 1], "mmap+mlock"]
     assert [given[name] for name in names] == values
+
+
+def test_llama_cpps_words_for_a_default_are_understood(models):
+    small = models("[small]\nt = -1\nLLAMA_ARG_N_PARALLEL = -1\nfa = auto\nseed = -1")["small"]
+    assert (small.settings, small.sampling) == (models("")["small"].settings, {"seed": None})

@@ -3,12 +3,15 @@
 import errno
 import json
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from harness import chatml, disk_bytes, model_path, process_memory, turn, wait_until
+from kvfs.engine.child import Died
+from kvfs.http.failures import explain
 from tests.support import ANSWER_TOKENS, fails_with, kvfs, text, with_and_without_pids
 from tests.support.traces import traces
 
@@ -173,6 +176,37 @@ def test_ctl(several):
     assert m.last("a")["computed_tokens"] >= len(DOCUMENT)
     m.sh("cd /; echo stop > $0/.kvfs/ctl")
     assert m.daemon.wait(30) == 0
+
+
+def test_a_pin_outlasts_a_touch_of_the_models_file(several):
+    m = several(started=False)
+    shutil.copy(model_path("tiny-swa"), file := m.directory / "swa.gguf")
+    m.start().choose("a", "swa")
+    m.write("a", DOCUMENT)
+    m.sh("touch a/pin")
+    file.touch()
+    with fails_with(errno.EBUSY):
+        m.restart().set_quota(0)
+    assert all(model["configured"] for model in m.models().values())
+
+
+def test_sync_erases_though_the_edits_prefill_waits_for_another_model(several):
+    m = several()
+    m.write("a", DOCUMENT + "\nhunter2\n")
+    m.choose("busy", HYBRID)
+    m.write("busy", "Hi")
+    (m / "busy/options.json").write_text(json.dumps({"model": HYBRID, "max_tokens": 30000}))
+    m.sh("echo Q > busy/ask; head -c 1 busy/answer; sleep 0.1")
+    m.sh("sed -i s/hunter2/nothing/ a/prompt; sync .")
+    assert m.state("a").endswith("when its turn comes")
+    assert not traces(m, b"hunter2")
+    m.sh("rm busy/answer")
+    m.assert_answers("a", DOCUMENT + "\nnothing\n")
+
+
+def test_an_engine_that_dies_is_named_as_the_cause_over_http():
+    status, body = explain(Died(-signal.SIGKILL, b""))
+    assert (status, body["error"]["message"]) == (500, "llama.cpp died (Killed)")
 
 
 def test_state_that_a_model_left_behind_is_named_and_can_be_dropped(several):
