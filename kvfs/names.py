@@ -9,7 +9,7 @@ OPTIONS = "options.json"
 PIN = "pin"
 CHUNKS = "chunks"
 STATUS, META, TOKENS = REPORTS = ("status", "meta.json", "tokens")
-STATE = "state.bin"
+STATE, TEXT = "state.bin", "text"
 ASIDE = ".orig"
 AUTO = "auto"
 CONTROL = ".kvfs"

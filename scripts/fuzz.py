@@ -9,10 +9,11 @@ from contextlib import suppress
 
 import atheris
 
+from harness import PINNED_MODELS
+
 with atheris.instrument_imports(include=["kvfs"]):
-    from kvfs.chat.families import FAMILIES
-    from kvfs.chat.reasoning import style_of
     from kvfs.chat.reply import Reply, Tools
+    from kvfs.chat.template import Specials, Template
     from kvfs.errors import BadBlob
     from kvfs.store.blob import pack_head, parse_head
     from kvfs.store.keys import Fingerprint, Kind, Label
@@ -20,6 +21,10 @@ with atheris.instrument_imports(include=["kvfs"]):
 FINGERPRINT = Fingerprint.of({"weights": "0", "flash_attn": True})
 HEAD = pack_head(FINGERPRINT, Label(Kind.CHUNK, FINGERPRINT.key, 256, bytes(8)), b"")
 SCHEMAS = {"f": {"properties": {"s": {"anyOf": [{"type": "string"}]}, "n": {"type": "integer"}}}}
+FORMATS = [
+    Template((PINNED_MODELS / f"templates/{name}.jinja").read_text(), Specials(), {}).format
+    for name in ("Qwen-Qwen3-0.6B", "Qwen3.5-4B")
+]
 WORDS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>"),
     *("<parameter=s>", "<parameter=n>", "</parameter>", '{"name":"f","arguments":', '{"s":', "}"),
@@ -42,10 +47,10 @@ def blob(data):
 def reply(data):
     """Nothing may be raised, arguments are JSON, and the cuts must not matter."""
     pieces = [WORDS[byte % len(WORDS)] if byte > 127 else chr(byte) for byte in data]
-    for family in FAMILIES:
+    for form in FORMATS:
         results = []
         for cut in pieces, ["".join(pieces)]:
-            parser = Reply(style_of(""), Tools(family, SCHEMAS))
+            parser = Reply(form, Tools(SCHEMAS, str))
             for piece in cut:
                 parser.feed(piece)
             parser.feed("", last=True)

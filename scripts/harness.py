@@ -20,6 +20,7 @@ import platformdirs
 import make_models
 
 BUILD = Path(os.environ.get("KVFS_BUILD_DIR") or platformdirs.user_cache_dir("kvfs-build"))
+PINNED_MODELS = BUILD / "source/vendor/llama.cpp/models"  # templates and vocabularies
 BIN = Path(sys.executable).parent
 # Without its bytecode, each of a thousand starts would compile kvfs again.
 _LEFT_OUT = "KVFS_", "LD_PRELOAD", "PYTHONDONTWRITEBYTECODE"

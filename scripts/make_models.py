@@ -464,13 +464,18 @@ MODELS: dict[str, Callable[[], gguf.GGUFWriter]] = {
 
 
 def make(name: str, out_dir: Path) -> Path:
-    """Return the path of a model, building it if absent. The file appears whole or not at all."""
+    """Return the path of a model, building it if absent."""
     path = out_dir / f"{name}.gguf"
     if path.exists():
         return path
     out_dir.mkdir(parents=True, exist_ok=True)
-    writer = MODELS[name]()
-    partial = out_dir / f".{name}.{os.getpid()}.partial"
+    write(MODELS[name](), path)
+    return path
+
+
+def write(writer: gguf.GGUFWriter, path: Path) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f".{path.stem}.{os.getpid()}.partial")
     try:
         try:
             writer.write_header_to_file(partial)
@@ -481,7 +486,6 @@ def make(name: str, out_dir: Path) -> Path:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return path
 
 
 def main() -> None:

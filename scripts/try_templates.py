@@ -1,37 +1,20 @@
-"""Tries every chat template in llama.cpp's source, and prints which tool-call family each has.
+"""Prints the shape of tool calls that is learnt from each chat template in llama.cpp's source.
 
-Run scripts/build-peers first, which fetches that source.
+Run scripts/fetch-source first.
 """
 
-import re
 from collections import defaultdict
 
-from harness import BUILD
-from kvfs.chat.messages import Conversation, Message
-from kvfs.chat.template import Template
-from kvfs.errors import BadInput
-
-ROLES = "user", "assistant", "user"
-CHAT = Conversation(messages=[Message(role=role, content=f"Text {role}") for role in ROLES])
-
-
-def verdict(path):
-    template = Template(
-        path.read_text(), re.compile("(?!)"), {"bos_token": "<s>", "eos_token": "</s>"}
-    )
-    try:
-        (text,) = template.render(CHAT, 0)
-    except BadInput as error:
-        return f"Refuses plain chat ({error})"
-    if "Text user" not in text:
-        return "Drops the messages"
-    return template.family.name if template.family else "Chat only"
+from harness import PINNED_MODELS
+from kvfs.chat.template import Specials, Template
 
 
 def main():
     groups = defaultdict(list)
-    for path in sorted((BUILD / "source/vendor/llama.cpp/models/templates").glob("*.jinja")):
-        groups[verdict(path)].append(path.stem)
+    for path in sorted(PINNED_MODELS.glob("templates/*.jinja")):
+        ends = {"bos_token": "<s>", "eos_token": "</s>"}
+        calls = Template(path.read_text(), Specials(), ends).format.calls
+        groups[calls.shape if calls else "none"].append(path.stem)
     for group, names in sorted(groups.items()):
         print(f"| {group} | {len(names)} | {', '.join(names)} |")
 

@@ -1,57 +1,88 @@
 """Splits generated text, as it arrives, into reasoning, content and tool calls."""
 
 import json
-import secrets
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from kvfs.chat.families import Family, Schemas
+from kvfs.chat.cursor import Cursor, Found, Malformed, Reading, Sink
+from kvfs.chat.format import Brackets, Format
 from kvfs.chat.messages import Function, Message, ToolCall
-from kvfs.chat.reasoning import Style
 from kvfs.chat.scanner import Scanner
+from kvfs.chat.schemas import Schema
+from kvfs.chat.signs import CALL, OBJECT, SAYS, THINKS, THOUGHT, signs
+from kvfs.chat.spelling import markers
+from kvfs.chat.tagged import read_tagged
+from kvfs.chat.values import JSON, Values, parsed
+
+Kind = Literal["content", "reasoning_content"]
+
+_NAME_KEYS, _ARGUMENTS_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 
 
 class Text(NamedTuple):
-    kind: Literal["content", "reasoning_content"]
+    kind: Kind
     text: str
 
 
-Part = Text | ToolCall
+class Arguments(NamedTuple):
+    """More of a call's arguments. The first piece of each call has its id and name."""
+
+    number: int
+    text: str
+    id: str | None = None
+    name: str | None = None
+
+
+Part = Text | Arguments
 
 
 class Tools(NamedTuple):
-    family: Family
-    schemas: Schemas
+    schemas: Mapping[str, Schema]  # of each tool's parameters, by name
+    new_id: Callable[[], str]
     most_calls: int | None = None
 
 
 class Reply:
-    """However the text is cut into pieces, the parts add up to the same message.
+    """However the text is cut into pieces, the message is the same.
 
-    Whitespace next to reasoning or a call is the format's, and is dropped. What looks like a
-    call but is not one stays content. Without a style, all text is content.
+    Whitespace next to reasoning or a call is the format's, and is dropped. What looks like a call
+    but is not one stays content, unless a limit cut it off. Without a format, all text is content.
     """
 
-    def __init__(self, style: Style | None = None, tools: Tools | None = None) -> None:
+    def __init__(
+        self,
+        form: Format | None = None,
+        tools: Tools | None = None,
+        stops: Sequence[str] = (),
+        *,
+        is_reasoning: bool = False,
+    ) -> None:
         self.parts: list[Part] = []
-        self._style = style
-        self._tools = tools
-        self._scanner = Scanner()
-        self._state: Callable[[bool], bool] = self._opening if style else self._content
+        self.calls: list[ToolCall] = []  # those that are whole
+        self.is_reasoning = is_reasoning
+        self.has_stopped = False  # at a stop string
+        # The control tokens that occur in this must reach `feed` as text.
+        self.markers = " ".join([form.markers if form else "", *stops])
+        self._form, self._tools, self._stops = form or Format(), tools, stops
+        odd = tools and "".join(sorted({*re.sub(r"[\w.-]", "", "".join(tools.schemas))}))
+        self._signs = signs(self._form, odd)
+        self._cursor, self._before_stop = Cursor(), Scanner()
         self._space = ""  # held back until it is known what follows
-        self._trimming = False
-        self._body = ""
+        self._trimming = is_reasoning
+        self._calls_begun = 0
+        self._holds_space = bool(form and self._signs.in_answer)
+        self._reading = self._read() if form else self._cursor.find([], self._answer)
 
-    @property
-    def markers(self) -> str:
-        """The control tokens that occur in this must reach `feed` as text."""
-        family = [self._tools.family.opens, self._tools.family.closes] if self._tools else []
-        return " ".join([*(self._style or ()), *family])
-
-    def feed(self, text: str, *, last: bool = False) -> None:
-        self._scanner.pending += text
-        while self._state(last):
-            pass
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> None:
+        """`cut` says that a limit ended the text, and not the model."""
+        self._cursor.text += text
+        self._cursor.ended, self._cursor.cut = last, cut
+        next(self._reading, None)
+        if last:
+            self._answer("", last=True)
+            self._release_space()
 
     def message(self) -> Message:
         def joined(kind: str) -> str:
@@ -64,81 +95,143 @@ class Reply:
             tool_calls=self.calls or None,
         )
 
-    @property
-    def is_reasoning(self) -> bool:
-        return self._state == self._reasoning
+    # Blocks
 
-    @property
-    def calls(self) -> list[ToolCall]:
-        return [part for part in self.parts if isinstance(part, ToolCall)]
+    def _read(self) -> Reading[None]:
+        cursor = self._cursor
+        if self.is_reasoning:
+            yield from self._reasoning()
+        while True:
+            found = yield from cursor.match(self._signs.at_start)
+            while not (found and (yield from self._follow(found))):
+                if (found := (yield from cursor.find(self._signs.in_answer, self._answer))) is None:
+                    return
 
-    # Each state consumes what it can, and returns whether another state should go on.
+    def _follow(self, found: Found) -> Reading[bool]:
+        """Returns whether a new block may begin after what was found."""
+        if found.kind in (CALL, OBJECT):
+            return (yield from self._calls(found))
+        self._turn()
+        if found.kind == THINKS:
+            yield from self._reasoning()
+        return found.kind != SAYS
 
-    def _opening(self, last: bool) -> bool:
-        assert self._style is not None
-        start = self._scanner.pending.lstrip()
-        for marker, state in (
-            (self._style.opens, self._reasoning),
-            (self._style.skipped, self._content),
-        ):
-            if marker and start.startswith(marker):
-                self._scanner.pending = start.removeprefix(marker)
-                return self._enter(state)
-            if marker.startswith(start) and not last:
-                return False
-        self._state = self._content
-        return True
+    def _reasoning(self) -> Reading[None]:
+        """A call in it counts only if the reasoning is never closed, since it may be a draft."""
+        cursor, thought, held = self._cursor, self._signs.thought, list[str]()
+        self.is_reasoning = True
+        found = yield from cursor.find(thought + self._signs.calls, self._think)
+        if found and found.kind != THOUGHT:
+            cursor.at = start = found.match.start()
+            if (yield from cursor.find(thought, held.append)):
+                self._think("".join(held))
+            else:
+                cursor.at = start
+        self.is_reasoning = found is None
+        self._turn()
 
-    def _reasoning(self, last: bool) -> bool:
-        assert self._style is not None
-        text, marker = self._scanner.take([self._style.closes], last=last)
-        self._say("reasoning_content", text)
-        return marker is not None and self._enter(self._content)
+    # Calls
 
-    def _content(self, last: bool) -> bool:
-        markers = [self._tools.family.opens] if self._tools else []
-        text, marker = self._scanner.take(markers, last=last)
+    def _calls(self, found: Found) -> Reading[bool]:
+        """Returns False if there was no call after all, which leaves the cursor just inside it."""
+        cursor, signs = self._cursor, self._signs
+        announced = bool(markers(found.match[0]))  # or else it may as well be an answer
+        while True:
+            try:
+                if found.kind == OBJECT:
+                    yield from self._object(announced)
+                elif not found.match.partial:
+                    yield from self._call(found, announced)
+            except Malformed:
+                if not (cursor.cut and cursor.ran_out):
+                    start = found.match.start()
+                    cursor.at = start + len(found.match[0]) - len(found.match[0].lstrip()) + 1
+                    self._answer(cursor.text[start : cursor.at])
+                    return False
+                cursor.at = len(cursor.text)
+            self._turn()
+            if (following := (yield from cursor.match(signs.joins[found.kind]))) is None:
+                yield from cursor.match(signs.closes[found.kind])
+                return True
+            found = following
+
+    def _call(self, found: Found, announced: bool) -> Reading[None]:
+        calls, name = self._form.calls, found.match["name"]
+        assert calls is not None
+        with self._calling(name, announced) as (schema, take):
+            if isinstance(calls.arguments, Brackets):
+                yield from Values(self._cursor, calls.arguments, take).arguments()
+            else:
+                yield from read_tagged(self._cursor, calls, schema, take)
+
+    def _object(self, announced: bool) -> Reading[None]:
+        """Its keys may come in any order, and its arguments may be a string or absent."""
+        pieces: list[str] = []
+        yield from Values(self._cursor, JSON, pieces.append).value()
+        fields = json.loads("".join(pieces))
+        name = next((fields[key] for key in _NAME_KEYS if key in fields), None)
+        given: object = next((fields[key] for key in _ARGUMENTS_KEYS if key in fields), None)
+        given = {} if given is None and announced else given
+        arguments = parsed(given if isinstance(given, str) else json.dumps(given))
+        if not (isinstance(name, str) and arguments and isinstance(arguments[1], dict)):
+            raise Malformed
+        with self._calling(name, announced) as (_, take):
+            take(arguments[0])
+
+    @contextmanager
+    def _calling(self, name: str, announced: bool) -> Iterator[tuple[Schema, Sink]]:
+        """Sends the arguments on as they come. The call counts once they are whole."""
+        tools, pieces, number = self._tools, list[str](), self._calls_begun
+        assert tools is not None
+        if name not in tools.schemas and not announced:
+            raise Malformed
+        self._answer("", last=True)
+        call = ToolCall(id=tools.new_id(), function=Function(name=name))
+        wanted = len(self.calls) != tools.most_calls and not self.has_stopped
+
+        def take(text: str) -> None:
+            if wanted and text:
+                head = () if pieces else (call.id, name)
+                self.parts.append(Arguments(number, text, *head))
+                pieces.append(text)
+
+        self._calls_begun += wanted
+        yield tools.schemas.get(name, {}), take
+        if wanted:
+            call.function.arguments = "".join(pieces)
+            self.calls.append(call)
+
+    # Text
+
+    def _turn(self) -> None:
+        """Something of another kind begins."""
+        self._answer("", last=True)
+        self._space, self._trimming = "", True
+
+    def _think(self, text: str) -> None:
+        self._say("reasoning_content", self._trimmed(text))
+
+    def _answer(self, text: str, *, last: bool = False) -> None:
+        if self.has_stopped:
+            return
+        self._before_stop.pending += self._trimmed(text)
+        text, stop = self._before_stop.take(self._stops, last=last)
         self._say("content", text)
-        if marker:
-            self._state = self._call
-        elif self._space and (last or not markers):
-            self.parts.append(Text("content", self._space))
-            self._space = ""
-        return marker is not None
+        if stop or (text and not self._holds_space):
+            self._release_space()
+        self.has_stopped = stop is not None
 
-    def _call(self, last: bool) -> bool:
-        assert self._tools is not None
-        family, schemas, most_calls = self._tools
-        text, marker = self._scanner.take([family.closes], last=last)
-        self._body += text
-        if marker is None and not last:
-            return False
-        if function := family.parse(self._body, schemas):
-            if len(self.calls) != most_calls:
-                self.parts.append(_tool_call(function))
-            self._body = ""
-            return self._enter(self._content)
-        if marker:  # an argument may quote the marker, so the call may yet go on
-            self._body += marker
-            return True
-        self._say("content", family.opens + self._body)
-        self._state, self._body = self._content, ""
-        return True
+    def _trimmed(self, text: str) -> str:
+        text = text.lstrip() if self._trimming else text
+        self._trimming &= not text
+        return text
 
-    def _enter(self, state: Callable[[bool], bool]) -> bool:
-        self._state, self._space, self._trimming = state, "", True
-        return True
+    def _say(self, kind: Kind, text: str) -> None:
+        if text and not self.has_stopped:
+            solid = (text := self._space + text).rstrip()
+            self._space = text[len(solid) :]
+            self.parts += [Text(kind, solid)] if solid else []
 
-    def _say(self, kind: Literal["content", "reasoning_content"], text: str) -> None:
-        text = self._space + (text.lstrip() if self._trimming else text)
-        solid = text.rstrip()
-        self._space = text[len(solid) :]
-        if solid:
-            self._trimming = False
-            self.parts.append(Text(kind, solid))
-
-
-def _tool_call(function: Function) -> ToolCall:
-    if not isinstance(function.arguments, str):
-        function.arguments = json.dumps(function.arguments, ensure_ascii=False)
-    return ToolCall(id=f"call_{secrets.token_hex(12)}", function=function)
+    def _release_space(self) -> None:
+        self.parts += [Text("content", self._space)] if self._space else []
+        self._space = ""

@@ -1,23 +1,27 @@
 """A model's Jinja chat template, run in a sandbox."""
 
+import copy
 import hashlib
 import json
-import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
-from kvfs.chat.escaping import escape
-from kvfs.chat.families import FAMILIES, Family
-from kvfs.chat.messages import Conversation, Function, Message, ToolCall
-from kvfs.chat.reasoning import style_of
+from kvfs.chat.escaping import Escaper
+from kvfs.chat.format import Format
+from kvfs.chat.learning import learn_format
+from kvfs.chat.mending import Mender
+from kvfs.chat.mends import with_tools_told
+from kvfs.chat.messages import Conversation, Message
+from kvfs.chat.samples import Fields, Messages
 from kvfs.errors import BadInput
 
 
@@ -37,14 +41,16 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _tojson(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Unlike Jinja's own filter, this keeps the order of keys and escapes no HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **layout)
 
 
-_JINJA = ImmutableSandboxedEnvironment(
+# Some templates append to lists, so each rendering gets values of its own.
+_JINJA = SandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
 )
 _JINJA.filters["tojson"] = _tojson
 _JINJA.globals["raise_exception"] = _raise_exception
+_PROMPTING = "add_generation_prompt"
 _compiled = cache(_JINJA.from_string)
 
 
@@ -62,16 +68,34 @@ def template_digest(source: str, defaults: Mapping[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+class Specials(NamedTuple):
+    """The spellings of a vocabulary's special tokens."""
+
+    controls: Collection[str] = ()
+    user_defined: Collection[str] = ()
+    turn_ends: Collection[str] = ()
+
+
 class Template:
     """It is compiled when it is needed: a model with a broken one still serves plain prompts."""
 
-    def __init__(self, source: str, controls: re.Pattern[str], defaults: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, specials: Specials, defaults: Mapping[str, Any]) -> None:
         """`defaults` are variables, with `bos_token` and `eos_token` among them."""
-        self._source = source
-        self._defaults = defaults
-        self._controls = controls
+        self._source, self._specials, self._defaults = source, specials, defaults
         self.reads_clock = "strftime_now" in source
-        self.reasoning = style_of(source)
+
+    @property
+    def format(self) -> Format:
+        return self._learnt[1]
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        compiled(self._source)
+        return any(name.name == "tools" for name in _JINJA.parse(self._source).find_all(nodes.Name))
+
+    def new_call_id(self) -> str:
+        short = self._learnt[0].wants_short_ids
+        return secrets.token_hex(5)[:9] if short else f"call_{secrets.token_hex(12)}"
 
     def render(
         self, conversation: Conversation, clock: float, endings: Sequence[Sequence[Message]] = ((),)
@@ -80,54 +104,47 @@ class Template:
 
         Users' text in the result is escaped. `clock` is the time that the template sees.
         """
-        template, messages = compiled(self._source), self._escaped(conversation.messages)
-        variables = {**self._defaults, "strftime_now": datetime.fromtimestamp(clock).strftime}
-        variables |= escape(conversation.chat_template_kwargs or {}, self._controls)
-        if conversation.tools:
-            if not self._takes_tools:
-                raise BadInput("tools: this model's chat template has no place for them")
-            variables["tools"] = escape(conversation.tools, self._controls)
-        try:
-            return [
-                template.render(
-                    variables, messages=messages + self._escaped(ending), add_generation_prompt=True
+        mender, (escape, escape_reply), texts = self._learnt[0], self._escapers, []
+        for ending in endings:
+            given = (message.for_template() for message in (*conversation.messages, *ending))
+            messages = [(escape_reply if m["role"] == "assistant" else escape)(m) for m in given]
+            tools = conversation.tools and escape(mender.tools(conversation.tools))
+            if tools and not self.takes_tools:
+                messages = with_tools_told(messages, tools, self.format.calls)
+            variables = escape(conversation.chat_template_kwargs or {}) | {_PROMPTING: True}
+            texts.append(self._run(mender(messages), tools, clock, variables))
+        return texts
+
+    @cached_property
+    def _learnt(self) -> tuple[Mender, Format]:
+        def attempt(messages: Messages, tools: list[Fields] | None, **variables: Any) -> str | None:
+            try:
+                return self._run(
+                    *copy.deepcopy((messages, tools)), 0, {_PROMPTING: True} | variables
                 )
-                for ending in endings
-            ]
+            except BadInput:
+                return None
+
+        (mender := Mender(attempt)).learn()
+        return mender, learn_format(mender, self._source, self._specials.turn_ends)
+
+    @cached_property
+    def _escapers(self) -> tuple[Escaper, Escaper]:
+        """For any text, and for a reply, in which templates look for reasoning."""
+        controls, frame = self._specials.controls, self.format.frame
+        own = {t for t in self._specials.user_defined if t[:1] in "<[" and t in self._source}
+        in_replies = own if frame.says else own - {frame.thinks, frame.thought}
+        return Escaper(controls, own), Escaper(controls, in_replies)
+
+    def _run(
+        self, messages: Messages, tools: list[Fields] | None, clock: float, given: Fields
+    ) -> str:
+        template = compiled(self._source)
+        variables = copy.deepcopy({**self._defaults}) | {
+            "strftime_now": datetime.fromtimestamp(clock).strftime
+        }
+        variables |= given | {"messages": messages} | ({"tools": tools} if tools else {})
+        try:
+            return template.render(variables)
         except Exception as error:  # a template is a program, and fails in any way it likes
             raise BadInput(f"the model's chat template refuses these messages: {error}") from None
-
-    @cached_property
-    def family(self) -> Family | None:
-        """The family that reads back a tool call as this template writes it, if any does."""
-        function = Function(name="find_city", arguments={"query": "Oslo", "limit": 3})
-        call = ToolCall(id="call00001", function=function)
-        kinds = {"query": "string", "limit": "integer"}
-        properties = {name: {"type": kind, "description": name} for name, kind in kinds.items()}
-        schema = {"type": "object", "properties": properties, "required": ["query"]}
-        tool = {"name": function.name, "description": "Finds a city.", "parameters": schema}
-        sample = Conversation(
-            messages=[
-                Message(role="user", content="Where?"),
-                Message(role="assistant", tool_calls=[call]),
-                Message(role="tool", content="Here.", tool_call_id=call.id, name=function.name),
-            ],
-            tools=[{"type": "function", "function": tool}],
-        )
-        try:
-            (text,) = self.render(sample, 0)
-        except BadInput:
-            return None
-        for family in FAMILIES:
-            _, opened, rest = text.rpartition(family.opens)
-            body, closed, _ = rest.partition(family.closes)
-            if opened and closed and family.parse(body, {function.name: schema}) == function:
-                return family
-        return None
-
-    @cached_property
-    def _takes_tools(self) -> bool:
-        return any(name.name == "tools" for name in _JINJA.parse(self._source).find_all(nodes.Name))
-
-    def _escaped(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        return [escape(message.for_template(), self._controls) for message in messages]

@@ -19,7 +19,8 @@ from kvfs.files.node import Access, Node
 from kvfs.files.tree import Change, Tree
 from kvfs.models.model import Model
 from kvfs.models.models import Models
-from kvfs.models.prompts import Prompts, Reading, ToolUse
+from kvfs.models.prompts import Prompts, Reading
+from kvfs.models.replying import ToolUse
 from kvfs.names import AUTO, MAX_FILE_BYTES, OPTIONS
 from kvfs.options import Options
 from kvfs.prefixes.options_file import chosen_model

@@ -16,6 +16,7 @@ class Facts:
     original_context: int | None  # before its rope was stretched
     has_long_rope: bool
     chat_template: str | None
+    tool_template: str | None  # where it has another for conversations with tools
 
     def context_size(self, settings: Settings) -> int:
         return settings.ctx_size or self._default_context

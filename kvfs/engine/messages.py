@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvfs.errors import Failed, KvfsError
+from kvfs.guide import Guide
 
 if TYPE_CHECKING:  # the tokenizer's process has no other use for numpy
     from kvfs.tokens import Tokens
@@ -21,6 +22,7 @@ class Lexicon:
 
     pieces: list[bytes]
     controls: dict[int, str]  # with their spellings
+    user_defined: list[str]  # which llama.cpp finds even in plain text
     strips_left: set[int]  # the controls that swallow the whitespace before them
     strips_right: set[int]
     turn_ends: set[int]
@@ -45,6 +47,7 @@ class Sampling:
     logit_bias: dict[int, float]
     grammar: str | None
     json_schema: dict[str, Any] | None
+    guide: Guide | None = None
 
 
 class Resumption(NamedTuple):

@@ -6,7 +6,7 @@ The memo keeps what is slow to find out between mounts: facts, hashes and the pr
 import json
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -17,6 +17,8 @@ from kvfs.engine.vocabulary import Helper, Vocabulary
 from kvfs.engine.weights import Weights, model_files
 from kvfs.errors import BadInput, CannotStart, describe
 from kvfs.store.keys import Fingerprint
+
+_FACTS = " ".join(field.name for field in fields(Facts))  # so that other fields are read anew
 
 
 class Profile:
@@ -89,11 +91,11 @@ class Profile:
         model_files(self.settings.model)
         self.dismiss_helpers()  # one may have read files that have been replaced since
         stamp = self.weights.stamp()
-        facts = self._memo.get(f"facts {stamp}") or self._read_facts(stamp)
+        facts = self._memo.get(f"{_FACTS} {stamp}") or self._read_facts(stamp)
         if hashing:
             self.weights.present_hash()
         if self.weights.stamp() == stamp:
-            self._memo[f"facts {stamp}"] = facts
+            self._memo[f"{_FACTS} {stamp}"] = facts
             self._recall(stamp)
 
     def _read_facts(self, stamp: str) -> dict[str, Any]:
@@ -107,7 +109,7 @@ class Profile:
         raise CannotStart(self._unreadable[stamp])
 
     def _recall(self, stamp: str) -> None:
-        if facts := self._memo.get(f"facts {stamp}"):
+        if facts := self._memo.get(f"{_FACTS} {stamp}"):
             self.facts = Facts(**facts)
         if not (facts and self.facts and stamp in self._memo):
             return

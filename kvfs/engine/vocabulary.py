@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain, islice
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -78,19 +79,21 @@ class Vocabulary:
         self.longest_piece = max(map(len, lexicon.pieces))
         self.bos_text, self.eos_text = lexicon.bos_text, lexicon.eos_text
         self._control_ids = {text: token for token, text in lexicon.controls.items() if text}
+        self.controls, self.user_defined = [*self._control_ids], lexicon.user_defined
+        self.turn_ends = [self.piece(token).decode(errors="replace") for token in lexicon.turn_ends]
         longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._segments: LRUCache[str, Tokens] = LRUCache(8 * MIB, lambda ids: 8 * len(ids) + 256)
         self._lock = threading.Lock()
 
-    def tokenize(self, text: str, restore: Callable[[str], str] = str) -> Tokens:
+    def tokenize(self, text: str, restore: Callable[[str], list[str]] | None = None) -> Tokens:
         """Parse control tokens, and start with one BOS if the model wants it.
 
-        The text between control tokens goes through `restore` and is then read as plain text.
+        The text between control tokens goes through `restore`, whose pieces are read as plain text.
         llama.cpp tokenizes each such segment alone, so they can be remembered: one more turn
         of a long chat then costs one segment.
         """
-        lexicon, parts = self._lexicon, self.control_pattern.split(text)
+        lexicon, parts = self._lexicon, self._control_pattern.split(text)
         controls = [self._control_ids[spelling] for spelling in parts[1::2]]
         segments = parts[::2]
         for i, token in enumerate(controls):
@@ -99,8 +102,10 @@ class Vocabulary:
             if token in lexicon.strips_right:
                 segments[i + 1] = segments[i + 1].lstrip(_WHITESPACE)
         between, pieces = as_tokens(controls), []
-        for i, ids in enumerate(self._plain([restore(segment) for segment in segments])):
-            pieces += [ids, between[i : i + 1]]
+        texts = [restore(segment) if restore else [segment] for segment in segments]
+        plain = iter(self._plain([*chain.from_iterable(texts)]))
+        for i, some in enumerate(texts):
+            pieces += [*islice(plain, len(some)), between[i : i + 1]]
         tokens = np.concatenate(pieces)
         if lexicon.first is not None and tokens[:1].tolist() != [lexicon.first]:
             return np.concatenate([as_tokens([lexicon.first]), tokens])
@@ -118,8 +123,15 @@ class Vocabulary:
         """A token's bytes, which need not be whole characters."""
         return self._lexicon.pieces[token]
 
+    def spelling(self, tokens: Tokens) -> bytes:
+        return b"".join(map(self.piece, tokens.tolist()))
+
     def text(self, tokens: Tokens) -> str:
-        return b"".join(map(self.piece, tokens.tolist())).decode(errors="replace")
+        return self.spelling(tokens).decode(errors="replace")
+
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of a text that goes on from others, and so has no BOS."""
+        return [token for token in self.tokenize(text).tolist() if token != self._lexicon.first]
 
     def is_control(self, token: int) -> bool:
         return token in self._lexicon.controls

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from kvfs.chat.messages import Conversation
 from kvfs.errors import BadInput
 from kvfs.inputs import Many, check, read_json, read_text, without_nulls
-from kvfs.models.prompts import ToolUse
+from kvfs.models.replying import ToolUse
 from kvfs.options import Options
 
 _UNTIL_THE_CONTEXT_IS_FULL = 2**31 - 1
@@ -95,7 +95,7 @@ class ChatRequest(Request, Conversation):
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return Conversation.model_construct(
             messages=self.messages,
-            tools=None if self.tool_choice == "none" else self.tools,
+            tools=self.tools,
             chat_template_kwargs=(effort | (self.chat_template_kwargs or {})) or None,
         )
 
@@ -105,7 +105,7 @@ class ChatRequest(Request, Conversation):
         required = choice not in ("auto", "none")
         if required and not self.tools:
             raise BadInput("tool_choice asks for a call, but there are no tools")
-        return ToolUse(required, name, None if self.parallel_tool_calls and not name else 1)
+        return ToolUse(choice != "none", required, name, self.parallel_tool_calls and not name)
 
 
 class CompletionRequest(Request):

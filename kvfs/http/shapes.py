@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from kvfs.chat.reply import Part, Text
+from kvfs.chat.reply import Arguments, Part, Text
 from kvfs.runner.answer import Answer
 
 Json = dict[str, Any]
@@ -71,8 +71,11 @@ class ChatCompletion(Completion):
         delta: Json = {} if self._begun else {"role": "assistant"}
         self._begun = True
         if not isinstance(part, Text):
-            index = self.answer.reply.calls.index(part)
-            delta["tool_calls"] = [{"index": index, **part.model_dump()}]
+            call: Json = {"index": part.number, "function": {"arguments": part.text}}
+            if part.name is not None:
+                call |= {"id": part.id, "type": "function"}
+                call["function"]["name"] = part.name
+            delta["tool_calls"] = [call]
         elif part.text:
             delta[part.kind] = part.text
         return {"delta": delta}
@@ -88,6 +91,8 @@ def _merged(parts: list[Part]) -> list[Part]:
         last = merged[-1] if merged else None
         if isinstance(part, Text) and isinstance(last, Text) and part.kind == last.kind:
             merged[-1] = Text(part.kind, last.text + part.text)
+        elif isinstance(part, Arguments) and isinstance(last, Arguments) and part.name is None:
+            merged[-1] = last._replace(text=last.text + part.text)
         else:
             merged.append(part)
     return merged

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import trio
 
 from kvfs.bell import Bell
-from kvfs.chat.template import Template, compiled, template_digest
+from kvfs.chat.template import Specials, Template, compiled, template_digest
 from kvfs.engine.engine import Engine
 from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Mode
@@ -154,10 +154,11 @@ class Model:
 
     async def description(self) -> dict[str, Any]:
         """What is not known without loading the model is None."""
-        template, profile = None, self._profile
+        calls, profile = None, self._profile
         with suppress(KvfsError, OSError):
-            template = (await self.prompts()).template
-        summary, layout, family = self.summary(), profile.verdict, template and template.family
+            if templates := (await self.prompts()).templates:
+                calls = await self.prompt(lambda prompts: templates[-1].format.calls)
+        summary, layout = self.summary(), profile.verdict
         checkpoint = layout and layout.checkpointed * layout.checkpoint_size(profile.context_size)
         return {
             "name": self.name,
@@ -168,7 +169,7 @@ class Model:
             "chunk_bytes": layout and layout.chunk_size(CHUNK_TOKENS),
             "checkpoint_bytes": checkpoint,
             "parallel": 1 if summary["mode"] is Mode.WHOLE else profile.settings.parallel,
-            "tool_calls": family and family.name,
+            "tool_calls": calls and calls.shape,
             "fingerprint": summary["fingerprint"],
             "settings": self.fingerprint and self.fingerprint.settings,
         }
@@ -187,23 +188,24 @@ class Model:
         }
 
     @property
-    def _template_source(self) -> str | None:
-        assert self._profile.facts is not None
-        own = self._own_template
-        return self._profile.facts.chat_template if own is None else own
+    def _template_sources(self) -> list[str]:
+        facts, own = self._profile.facts, self._own_template
+        assert facts is not None
+        return [*filter(None, (facts.chat_template, facts.tool_template))] if own is None else [own]
 
     @cached_property
     def _template_digest(self) -> str:
-        source, variables = self._template_source, self._preset.chat_template_kwargs
-        return "" if source is None else template_digest(source, variables)
+        """A model's other template is told by its fingerprint."""
+        sources, variables = self._template_sources, self._preset.chat_template_kwargs
+        return template_digest(sources[-1], variables) if sources else ""
 
     def _make_prompts(self) -> Prompts:
-        vocabulary, template = self._profile.vocabulary, None
-        if (source := self._template_source) is not None:
-            ends = {"bos_token": vocabulary.bos_text, "eos_token": vocabulary.eos_text}
-            defaults = ends | self._preset.chat_template_kwargs
-            template = Template(source, vocabulary.control_pattern, defaults)
-        return Prompts(self._profile, template, self._clocks)
+        vocabulary = self._profile.vocabulary
+        specials = Specials(vocabulary.controls, vocabulary.user_defined, vocabulary.turn_ends)
+        defaults = {"bos_token": vocabulary.bos_text, "eos_token": vocabulary.eos_text}
+        defaults |= self._preset.chat_template_kwargs
+        templates = [Template(source, specials, defaults) for source in self._template_sources]
+        return Prompts(self._profile, templates, self._clocks)
 
     async def _learn(self, work: Callable[[], Made]) -> Made:
         """Hashing can take minutes, so a caller may leave it to finish alone."""

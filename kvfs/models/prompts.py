@@ -8,15 +8,17 @@ from functools import reduce
 from typing import NamedTuple
 
 from kvfs.chat.escaping import restore
+from kvfs.chat.format import Format
 from kvfs.chat.messages import Conversation, Message, read_conversation
-from kvfs.chat.reasoning import style_of
-from kvfs.chat.reply import Reply, Tools
+from kvfs.chat.reply import Reply
+from kvfs.chat.schemas import part
 from kvfs.chat.template import Template
 from kvfs.engine.profile import Profile
 from kvfs.errors import BadInput, TooLong
 from kvfs.files.database import digest
 from kvfs.inputs import read_text
 from kvfs.models.clocks import Clock, Clocks
+from kvfs.models.replying import Offer, ToolUse, guide_for, reply_for
 from kvfs.names import MESSAGES, PROMPT, SYSTEM
 from kvfs.options import Options
 from kvfs.runner.checkpoints import MARGIN
@@ -25,6 +27,8 @@ from kvfs.runner.job import Request
 from kvfs.store.keys import Chain
 from kvfs.tokens import Tokens, shared_length
 
+# Raise it when the same chat may give other tokens than before, so that stored ones are read again.
+CHAT_EDITION = 1
 # Next turns that differ from the first character on, and in how they join what precedes them.
 _NEXT_TEXTS = ("a", "\n\n.")
 
@@ -38,20 +42,12 @@ class Reading(NamedTuple):
     clock: Clock | None = None
 
 
-class ToolUse(NamedTuple):
-    """What a request allows the model to do with its tools."""
-
-    required: bool = False
-    name: str | None = None
-    most_calls: int | None = None
-
-
 class Prompts:
-    def __init__(self, profile: Profile, template: Template | None, clocks: Clocks) -> None:
-        self.template = template
+    def __init__(self, profile: Profile, templates: Sequence[Template], clocks: Clocks) -> None:
+        """Of the templates, the first is for plain chat and the last for tools."""
+        self.templates = templates
         self._profile, self._clocks = profile, clocks
         self._vocabulary, self._context_size = profile.vocabulary, profile.context_size
-        self._style = template.reasoning if template else style_of("")
 
     def source(self, name: str, data: bytes) -> Reading:
         text = read_text(data, name)
@@ -73,21 +69,19 @@ class Prompts:
         text, question = read_text(source, name), read_text(ask, "the ask")
         if name == PROMPT:
             # Tokenized whole, since the ask can change the prompt's last tokens.
-            return self._answering(text + question, options, Reply(self._style), chat=False)
+            form = self.templates[0].format if self.templates else Format()
+            return self._answering(form, text + question, options, chat=False)
         conversation = _conversation(name, text).then(Message(role="user", content=question))
         kwargs = (conversation.chat_template_kwargs or {}) | options.chat_template_kwargs
         conversation.chat_template_kwargs = kwargs
         (prompt,) = self._render(conversation, self._clock(conversation))
-        return self._answering(prompt, options, Reply(self._style), chat=True)
+        return self._answering(self._template(conversation).format, prompt, options)
 
     def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Request:
-        clock = self._clock(conversation)
-        tools = self._tools(conversation, use)
+        clock, template = self._clock(conversation), self._template(conversation)
+        offer = _offer(template, conversation, use)
         (prompt,) = self._render(conversation, clock)
-        forced = tools.family.opens + tools.family.force(use.name) if tools and use.required else ""
-        request = self._answering(
-            prompt, options, Reply(self._style, tools), chat=True, forced=forced
-        )
+        request = self._answering(template.format, prompt, options, offer)
         return replace(request, marks=self._marks(conversation, clock, request.chain.tokens))
 
     def completion(self, prompt: str | Tokens, options: Options) -> Request:
@@ -95,26 +89,36 @@ class Prompts:
             prompt = self._tokenize(prompt)
         elif len(prompt) and prompt.max() >= self._vocabulary.size:
             raise BadInput(f"prompt: the model has no token {prompt.max()}")
-        return self._request(prompt, options, Reply())
+        reply, limit = Reply(stops=options.stop), self._limit(prompt, options)
+        return self._request(prompt, Generation(self._vocabulary, options, reply, limit))
 
     def _answering(
-        self, prompt: str, options: Options, reply: Reply, *, chat: bool, forced: str = ""
+        self,
+        form: Format,
+        prompt: str,
+        options: Options,
+        offer: Offer | None = None,
+        *,
+        chat: bool = True,
     ) -> Request:
-        # A template may open the reasoning itself. An answer of a set form has to close it first.
-        if prompt.rstrip().endswith(self._style.opens):
-            if forced or options.constrained:
-                prompt += f"{self._style.closes}\n\n"
-            else:
-                reply.feed(self._style.opens)
-        reply.feed(forced)
-        return self._request(self._tokenize(prompt + forced, escaped=chat), options, reply)
+        if options.grammar is not None and form.frame.is_open(prompt):
+            prompt += form.frame.thought + form.frame.pause  # it leaves no room for reasoning
+        tokens = self._tokenize(prompt, escaped=chat)
+        limit, guide = self._limit(tokens, options), None
+        if chat or form.frame.is_open(prompt):  # or else a plain prompt may be at any point
+            guide = guide_for(form, prompt, options, offer, limit, self._vocabulary)
+        reply = reply_for(form, prompt, options, offer)
+        return self._request(tokens, Generation(self._vocabulary, options, reply, limit, guide))
 
-    def _request(self, tokens: Tokens, options: Options, reply: Reply) -> Request:
+    def _request(self, tokens: Tokens, generation: Generation) -> Request:
+        return Request(Chain(self._profile.fingerprint, tokens), generation=generation)
+
+    def _limit(self, tokens: Tokens, options: Options) -> int:
+        """How many tokens an answer to these may have."""
         if not len(tokens):
             raise BadInput("the prompt is empty")
         self._check_length(tokens, answer=True)
-        generation = Generation(self._vocabulary, options, reply, self._context_size - len(tokens))
-        return Request(Chain(self._profile.fingerprint, tokens), generation=generation)
+        return min(options.max_tokens, self._context_size - len(tokens))
 
     def _check_length(self, tokens: Tokens, *, answer: bool = False) -> None:
         if len(tokens) + answer > self._context_size:
@@ -130,7 +134,7 @@ class Prompts:
                 f"the prompt has {len(text)} characters, far more than the context's {size} "
                 "tokens: shorten it, or raise --ctx-size"
             )
-        return self._vocabulary.tokenize(text, restore if escaped else str)
+        return self._vocabulary.tokenize(text, restore if escaped else None)
 
     def _render(
         self,
@@ -138,11 +142,17 @@ class Prompts:
         clock: Clock | None,
         endings: Sequence[Sequence[Message]] = ((),),
     ) -> list[str]:
-        if self.template is None:
+        return self._template(conversation).render(
+            conversation, clock.time if clock else 0, endings
+        )
+
+    def _template(self, conversation: Conversation) -> Template:
+        if not self.templates:
             raise BadInput(
                 "the model has no chat template: use a plain prompt, or --chat-template-file"
             )
-        return self.template.render(conversation, clock.time if clock else 0, endings)
+        has_tools = conversation.tools or any(m.tool_calls for m in conversation.messages)
+        return self.templates[-1 if has_tools else 0]
 
     def _stem(self, conversation: Conversation, clock: Clock | None) -> tuple[Tokens, bool]:
         """The tokens that stay whatever the next turn is, and whether that could be compared."""
@@ -169,24 +179,29 @@ class Prompts:
         return marks
 
     def _clock(self, conversation: Conversation) -> Clock | None:
-        if not (self.template and self.template.reads_clock):
+        if not any(template.reads_clock for template in self.templates):
             return None
         opening = digest(conversation.messages[0].content.strip().encode())
         return self._clocks.get(self._profile.fingerprint.key.hex(), opening, time.time())
 
-    def _tools(self, conversation: Conversation, use: ToolUse) -> Tools | None:
-        if not (conversation.tools and self.template):
-            return None
-        if self.template.family is None:
+
+def _offer(template: Template, conversation: Conversation, use: ToolUse) -> Offer | None:
+    if not conversation.tools:
+        return None
+    if template.format.calls is None:
+        if use.allowed:
             raise BadInput(
-                "tools: kvfs cannot parse the tool calls of this model's chat template; "
-                "it reads the Hermes JSON and Qwen XML formats"
+                "tools: this model's chat template does not show how a call is written: "
+                "give --chat-template-file one that does"
             )
-        functions = [tool["function"] for tool in conversation.tools]
-        schemas = {function["name"]: function.get("parameters") for function in functions}
-        if use.name is not None and use.name not in schemas:
-            raise BadInput(f"tool_choice: there is no tool named {use.name}")
-        return Tools(self.template.family, schemas, use.most_calls)
+        if not template.takes_tools:
+            conversation.tools = None  # it could neither read them nor call them
+        return None
+    functions = [tool["function"] for tool in conversation.tools]
+    schemas = {one["name"]: part(one, "parameters") or {"properties": {}} for one in functions}
+    if use.name is not None and use.name not in schemas:
+        raise BadInput(f"tool_choice: there is no tool named {use.name}")
+    return Offer(schemas, use, template.new_call_id)
 
 
 def _conversation(name: str, text: str) -> Conversation:

@@ -39,6 +39,7 @@ class Record:
     clock: tuple[bytes, float] | None = None  # an opening, and the time its template sees
     ids: bytes | None = None  # the exact tokens, where a client sent tokens instead of text
     thread: Thread | None = None
+    edition: int = 0  # of the way that a chat becomes tokens
 
     def drop_quoted_ask(self) -> bool:
         """A record of format 1 may quote its last ask, which must not outlast that ask's file."""
@@ -64,6 +65,7 @@ def pack_records(records: dict[str, tuple[Record, Stake]]) -> bytes:
             "clock": record.clock,
             "ids": record.ids,
             "thread": record.thread,
+            "edition": record.edition,
             "keys": stake.keys,
             "used": stake.used,
             "opening": stake.opening,
@@ -93,5 +95,6 @@ def _unpacked(stored: dict[str, Any]) -> tuple[Record, Stake]:
         clock=stored["clock"],
         ids=stored["ids"],
         thread=thread and Thread(thread[0] and Extent(*thread[0]), Extent(*thread[1])),
+        edition=stored.get("edition", 0),
     )
     return record, Stake(stored["keys"], stored["used"], stored["opening"], stored["branches"])

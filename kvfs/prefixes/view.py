@@ -12,7 +12,8 @@ from kvfs.errors import BadInput, KvfsError, Stopped, TooLong, describe
 from kvfs.files.tree import Tree
 from kvfs.models.clocks import Clock
 from kvfs.models.model import Model
-from kvfs.models.prompts import Reading
+from kvfs.models.prompts import CHAT_EDITION, Reading
+from kvfs.names import PROMPT
 from kvfs.prefixes.record import Record
 from kvfs.runner.claim import Claim
 from kvfs.runner.job import Request, Usage
@@ -58,7 +59,9 @@ class View:
 
     @property
     def measured(self) -> bool:
-        return self.record.source == self.prefix.extent
+        record, prefix = self.record, self.prefix
+        alike = prefix.source_name == PROMPT or record.edition == CHAT_EDITION
+        return alike and record.source == prefix.extent
 
     @property
     def ready(self) -> bool:
@@ -160,7 +163,7 @@ class View:
             self.claim.drop(self.claim.keys)
         else:
             return  # the model is at fault, which says nothing of this text
-        record.source, record.was_ready = self.prefix.extent, False
+        record.source, record.edition, record.was_ready = self.prefix.extent, CHAT_EDITION, False
         self.prefix.save()
 
 

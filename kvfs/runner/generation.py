@@ -1,33 +1,39 @@
 """One answer being generated: tokens in, text out. It advances on the engine's thread."""
 
 import codecs
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from kvfs.chat.reply import Reply
-from kvfs.chat.scanner import Scanner
 from kvfs.engine.messages import Drawn, Resumption, Sampling
 from kvfs.engine.vocabulary import Vocabulary
 from kvfs.errors import KvfsError
+from kvfs.guide import Guide
 from kvfs.options import Options
 
 
 class Generation:
-    def __init__(self, vocabulary: Vocabulary, options: Options, reply: Reply, room: int) -> None:
-        """Checks the options. `room` is how many tokens the context has left after the prompt."""
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        options: Options,
+        reply: Reply,
+        limit: int,
+        guide: Guide | None = None,
+    ) -> None:
+        """Checks the options. `limit` is how many tokens it may have."""
         self.reply = reply
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.is_malformed = False  # it ended before its grammar or schema allowed
-        sampling = Sampling(*(getattr(options, field.name) for field in fields(Sampling)))
-        vocabulary.check(sampling)
-        self.resumption = Resumption(sampling, self.tokens)
+        names = (field.name for field in fields(Sampling) if field.name != "guide")
+        vocabulary.check(sampling := Sampling(*(getattr(options, name) for name in names)))
+        self.resumption = Resumption(replace(sampling, guide=guide), self.tokens)
         self._has_schema = options.json_schema is not None
         self._vocabulary = vocabulary
-        self._limit = min(options.max_tokens, room)
+        self._limit = limit
         self._stops = options.stop
         self._markers = reply.markers.encode()
-        self._scanner = Scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
@@ -57,11 +63,10 @@ class Generation:
                 piece = b""
             if len(self.tokens) >= self._limit:
                 reason = "length"
-        self._scanner.pending += self._decoder.decode(piece, final=reason is not None)
-        text, stop = self._scanner.take(self._stops, last=reason is not None)
-        reason = "stop" if stop else reason
+        text = self._decoder.decode(piece, final=reason is not None)
+        self.reply.feed(text, last=reason is not None, cut=reason == "length")
+        reason = "stop" if (stop := self.reply.has_stopped) else reason
         # A stop string may be how a grammar is meant to end.
         if reason == "length" or (stop and self._has_schema):
             self.is_malformed = not may_end
-        self.reply.feed(text, last=reason is not None)
         self.finish_reason = reason  # last, since the event loop may be looking

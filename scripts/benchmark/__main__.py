@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmark import agent, crowd, moving, prefill, responsiveness, serving, swapping
+from benchmark import agent, calling, crowd, moving, prefill, responsiveness, serving, swapping
 from benchmark.chart import chart
 from benchmark.common import Bench
 from harness import BUILD
@@ -25,13 +25,13 @@ MEASUREMENTS = {
             serving.interrupt,
         ),
         *(prefill.cold_prefill, prefill.disk, prefill.remote),
-        *(swapping.swap, swapping.sleep),
+        *(swapping.swap, swapping.sleep, calling.tools),
         *(moving.restore, moving.copies, moving.memory),
         *(crowd.crowd, crowd.conversations, responsiveness.responsiveness),
     )
 }
 # These fill their model's context or the memory already, or have no size.
-_FIXED = {"agent", "overhead", "memory", "interrupt", "responsiveness", "swap", "sleep"}
+_FIXED = {"agent", "overhead", "memory", "interrupt", "responsiveness", "swap", "sleep", "tools"}
 _FORMS = {
     "lead": ("{:.2f}x", "at least {:g}x"),
     "within": ("{:.2f}x the cost", "at most {:g}x"),

@@ -270,7 +270,7 @@ def test_a_templates_clock_is_frozen(serve, tmp_path):
 def test_a_template_that_refuses_messages_says_why(serve, tmp_path):
     m = serve("tiny-hybrid", *templates.option(tmp_path, templates.ALTERNATING))
     with pytest.raises(OSError):
-        m.write("a", "Be brief", "system")
+        m.write("a", json.dumps([turn("assistant", "Hi")]), "messages.json")
     assert "Turns must alternate" in m.status("a")
     asked = [turn("user", text(500))]
     m.write("b", json.dumps(asked), "messages.json")

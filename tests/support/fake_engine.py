@@ -4,7 +4,6 @@ A token is a byte, a sequence's state is its tokens, and the next token is a has
 an answer from wrong state is wrong, and `reply` says what the right one is.
 """
 
-import re
 import zlib
 from collections import defaultdict
 from functools import partial
@@ -37,10 +36,9 @@ def reply(prompt, count):
 
 class FakeVocabulary:
     size, longest_piece = _END + 1, 1
-    control_pattern = re.compile("((?!))")
 
-    def tokenize(self, text, restore=str):
-        return as_tokens(restore(text).encode())
+    def tokenize(self, text, restore=None):
+        return as_tokens(text.encode())
 
     def check(self, sampling):
         pass
@@ -96,7 +94,7 @@ class FakeEngine:
     """It serves as its own profile too."""
 
     layout = verdict = Layout(Mode.CHUNKS, chunk_bytes=(0, 1))
-    facts, context_size = Facts("fake", 65536, None, False, None), 65536
+    facts, context_size = Facts("fake", 65536, None, False, None, None), 65536
     vocabulary, sequences, is_identified = FakeVocabulary(), 8, True
     pid = notice = failure = None
 

@@ -26,7 +26,7 @@ THINKING = _template("{{ m.content }}", after="{% if think is not false %}<think
 REWRITING = _template("{{ '[%s]' % m.content if m.role == 'assistant' else m.content }}")
 CLOCK = _template("{{ m.content }}", "{{ strftime_now('%H:%M:%S.%f') }}\n")
 ALTERNATING = _template(
-    "{% if m.role == 'system' or (loop.previtem and loop.previtem.role == m.role) %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}"
     "{{ raise_exception('Turns must alternate') }}{% endif %}"
     "{% generation %}{{ m.content }}{% endgeneration %}"
 )

@@ -1,4 +1,4 @@
-"""Opening a model's file, with its weights where the user wants them or without any."""
+"""Opening a model's file, with or without its weights, and reading what it says."""
 
 import ctypes
 import os
@@ -44,6 +44,22 @@ def metadata(model: Any, key: str) -> str | None:
     value = ctypes.create_string_buffer(256)
     found = llama.llama_model_meta_val_str(model, key.encode(), value, len(value)) >= 0
     return value.value.decode(errors="replace") if found else None
+
+
+def is_control(vocabulary: Any, token: int) -> bool:
+    control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+    return bool(llama.llama_vocab_get_attr(vocabulary, token) & control)
+
+
+def pieces_of(vocabulary: Any) -> list[bytes]:
+    pieces, buffer = [], ctypes.create_string_buffer(256)
+    for token in range(llama.llama_vocab_n_tokens(vocabulary)):
+        while (
+            size := llama.llama_token_to_piece(vocabulary, token, buffer, len(buffer), 0, True)
+        ) < 0:
+            buffer = ctypes.create_string_buffer(-size)
+        pieces.append(ctypes.string_at(buffer, size))
+    return pieces
 
 
 def _array(kind: Any, items: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from kvfs.engine.facts import Facts
 from kvfs.engine.messages import Lexicon, Sampling
 from kvfs.engine.native.ggml import tensor_sizes
 from kvfs.engine.native.library import llama
-from kvfs.engine.native.loading import load_vocabulary, metadata
+from kvfs.engine.native.loading import is_control, load_vocabulary, metadata, pieces_of
 
 # Some pre-tokenizers use std::regex, which recurses for each character of a run.
 STACK_BYTES = 2**30
@@ -23,26 +23,28 @@ class Reader:
         architecture = metadata(model, "general.architecture") or ""
         trained = metadata(model, f"{architecture}.context_length")
         original = metadata(model, f"{architecture}.rope.scaling.original_context_length")
-        # A model with several templates has one for tools, which serves plain chat too.
-        templates = (llama.llama_model_chat_template(model, name) for name in (b"tool_use", None))
+        templates = (llama.llama_model_chat_template(model, name) for name in (None, b"tool_use"))
         return Facts(
             architecture,
             int(trained or 0),
             None if original is None else int(original),
             "rope_factors_long.weight" in tensor_sizes(self._files),
-            next((str(source, "utf-8") for source in templates if source), None),
+            *(str(source, "utf-8") if source else None for source in templates),
         )
 
     def lexicon(self) -> Lexicon:
         vocabulary = self._vocabulary
         tokens = range(llama.llama_vocab_n_tokens(vocabulary))
-        control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         attributes = [llama.llama_vocab_get_attr(vocabulary, token) for token in tokens]
-        controls = {token: self._spelling(token) for token in tokens if attributes[token] & control}
+        controls = {
+            token: self._spelling(token) for token in tokens if is_control(vocabulary, token)
+        }
+        defined = (t for t in tokens if attributes[t] & llama.LLAMA_TOKEN_ATTR_USER_DEFINED)
         bos = llama.llama_vocab_bos(vocabulary)
         return Lexicon(
-            pieces=self._pieces(tokens),
+            pieces=pieces_of(vocabulary),
             controls=controls,
+            user_defined=[*map(self._spelling, defined)],
             strips_left={t for t in controls if attributes[t] & llama.LLAMA_TOKEN_ATTR_LSTRIP},
             strips_right={t for t in controls if attributes[t] & llama.LLAMA_TOKEN_ATTR_RSTRIP},
             turn_ends={token for token in tokens if llama.llama_vocab_is_eog(vocabulary, token)},
@@ -69,18 +71,6 @@ class Reader:
                 self._vocabulary, data, len(data), ids, len(ids), False, False
             )
         return memoryview(ids)[:count].tobytes()
-
-    def _pieces(self, tokens: range) -> list[bytes]:
-        pieces, buffer = [], ctypes.create_string_buffer(256)
-        for token in tokens:
-            while (
-                size := llama.llama_token_to_piece(
-                    self._vocabulary, token, buffer, len(buffer), 0, True
-                )
-            ) < 0:
-                buffer = ctypes.create_string_buffer(-size)
-            pieces.append(ctypes.string_at(buffer, size))
-        return pieces
 
     def _spelling(self, token: int) -> str:
         text = llama.llama_vocab_get_text(self._vocabulary, token) if token >= 0 else b""

@@ -21,9 +21,11 @@ from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports, as_json
 from kvfs.processes import Caller
 
+_IN_PREFIX = (*names.IN_PREFIX, names.TEXT)
+
 
 def derived_inode(folder: Folder, name: str) -> int:
-    among = names.IN_CONTROL if name in names.IN_CONTROL and folder.is_control else names.IN_PREFIX
+    among = names.IN_CONTROL if name in names.IN_CONTROL and folder.is_control else _IN_PREFIX
     return Numbering.DERIVED.inode(folder.directory.id) + among.index(name)  # under 10
 
 

@@ -12,6 +12,7 @@ from kvfs.namespace.entries.control import Control, Ctl
 from kvfs.namespace.entries.derived import CopiedReport, Derived, Place, Report, SourcelessStatus
 from kvfs.namespace.entries.pending import PendingAnswer
 from kvfs.namespace.entries.state_file import StateFile
+from kvfs.namespace.entries.text_file import TextFile
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports
@@ -41,6 +42,10 @@ class Overlay:
         entry = self.reserved(folder, name)
         if entry is None and name == names.STATUS and folder.sourceless_asks:
             entry = SourcelessStatus(self._place(folder), name, self._reports)
+        if name == names.TEXT and folder.live_prefix:  # a copier may be bringing a user's
+            entry = (
+                None if folder.copy.includes(caller.process.pid) else TextFile(self._place(folder))
+            )
         if entry is None or not folder.copy.hides_anything:
             return entry
         pid, program = caller.process

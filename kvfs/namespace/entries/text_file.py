@@ -1,0 +1,29 @@
+"""A prefix's `text`: exactly what the model reads."""
+
+import errno
+
+from kvfs.models.prompts import Reading
+from kvfs.names import TEXT
+from kvfs.namespace.copying import Act
+from kvfs.namespace.entries.base import Handle, refusal, writes
+from kvfs.namespace.entries.derived import Derived, Place
+from kvfs.processes import Caller
+
+
+class TextFile(Derived):
+    """The name is still the user's to take."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place, TEXT)
+
+    async def content(self) -> bytes:
+        view = self.folder.live_prefix and self.folder.live_prefix.view
+        if view and isinstance(reading := await view.read(), Reading):
+            return view.model.vocabulary.spelling(reading.chain.tokens)
+        return b""
+
+    async def open(self, flags: int, caller: Caller) -> Handle:
+        if writes(flags):
+            self.place.hear(Act.REMOVE, TEXT, caller)
+            raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
+        return await super().open(flags, caller)
