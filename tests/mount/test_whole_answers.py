@@ -136,11 +136,14 @@ def test_an_answer_that_is_of_no_use_cut_short_fails_and_any_other_says_so(mount
     }
     for options, cause in [
         ({"json_schema": schema}, "before it was whole by its json_schema"),
-        ({"grammar": 'root ::= "a long reply"'}, "before it was whole by its grammar"),
+        (
+            {"grammar": 'root ::= "a reply that is far too long"'},
+            "before it was whole by its grammar",
+        ),
         ({}, "inside its reasoning"),
     ]:
         with pytest.raises(OSError):
-            m.ask("a", "Q", max_tokens=8, **options)
+            m.ask("a", "Q", max_tokens=22, **options)
         assert f"reached max_tokens {cause}" in m.status("a")
         assert not (m / "a/answer").exists()
     assert m.ask("a", "Q", max_tokens=3, grammar='root ::= "yes"') == "yes"

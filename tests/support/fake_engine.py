@@ -36,6 +36,8 @@ def reply(prompt, count):
 
 class FakeVocabulary:
     size, longest_piece = _END + 1, 1
+    controls = user_defined = turn_ends = ()
+    bos_text = eos_text = ""
 
     def tokenize(self, text, restore=None):
         return as_tokens(text.encode())
