@@ -38,6 +38,10 @@ class Rules:
             self.define(f"{name}[lazy]" if lazy else name, body)
         return self._names[body, lazy]
 
+    def terminal(self, body: str) -> str:
+        """Only here can lexemes be intersected, and negated."""
+        return self.define(self.new_name().upper(), body)
+
     def lazy(self, source: str) -> str:
         return self.rule(lexeme(source), lazy=True)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvfs.chat.cursor import Cursor, Malformed, Pattern, Reading, Sink, compiled
 from kvfs.chat.format import SLOTS, Calls, Tags
-from kvfs.chat.schemas import Schema, branches, part, type_of
+from kvfs.chat.schemas import Schema, branches, member, objects, part, type_of
 from kvfs.chat.spelling import beginnings, edges, literal, pattern
 from kvfs.chat.values import parsed, quoted
 
@@ -25,13 +25,15 @@ class _Patterns(NamedTuple):
 
 def read_tagged(cursor: Cursor, calls: Calls, schema: Schema, out: Sink) -> Reading[None]:
     patterns, first = _patterns(calls), True
-    properties = part(branches(schema, schema)[0], "properties") if schema else {}
+    shapes = objects(schema)
     out("{")
     while (found := (yield from cursor.expect(patterns.keys + patterns.ends))).kind != "end":
         key = found.match["key"].strip()
         out(f'{"" if first else ", "}"{quoted(key)}": ')
         wrapped = bool((yield from cursor.match(patterns.wrap)))
-        value = _Value(found.kind, branches(properties.get(key), schema), out)
+        shapes = [one for one in shapes if key in part(one, "properties")] or shapes
+        options = [option for one in shapes for option in branches(member(one, key), schema)]
+        value = _Value(found.kind, options, out)
         if not (yield from cursor.find(patterns.closes[wrapped], value.take)):
             raise Malformed
         value.end()

@@ -19,5 +19,6 @@ def with_unwritten(form: Format, source: str) -> Format:
             channels = (f"<|channel|>{name} {_HARMONY_CALL}" for name in ("commentary", "analysis"))
             calls = replace(calls, opens=(_HARMONY_CALL, *channels), head=f"{CHANNEL}<|message|>")
     if calls and calls.opens[0].startswith("{") and _PYTHON_TAG in source:
-        calls = replace(calls, opens=(*calls.opens, _PYTHON_TAG + calls.opens[0]))
+        bare = calls.opens[0], '{"type": "function", ' + calls.opens[0][1:]
+        calls = replace(calls, opens=(*bare, *(_PYTHON_TAG + opens for opens in bare)))
     return Format(frame, calls)

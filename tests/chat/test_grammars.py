@@ -195,3 +195,58 @@ def test_with_the_models_own_vocabulary_markers_are_tokens_and_users_text_is_not
                 sum(words.piece(token).decode(errors="replace") in marked for token in ids)
             )
         assert marked and counts[0] == counts[1]
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
+NUMBER = {"type": "integer"}
+CHANGE = {"type": "object", "properties": {"old": TEXT, "new": TEXT}, "required": ["new"]}
+TREE = {"properties": {"n": NUMBER, "kids": {"type": "array", "items": {"$ref": "#"}}}}
+EMAIL = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$"}
+MANY = {"properties": {f"k{n}": NUMBER for n in range(70)}, "required": ["k69"]}
+PAGE = '<list>\n  <item key="a">1</item>\n</list>'
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            record(e={"type": "array", "items": CHANGE}),
+            {"e": [{"new": "b", "old": "a"}]},
+            {"e": [{}]},
+        ),
+        (TREE, {"kids": [{"kids": [], "n": 1}]}, {"kids": [{"n": "one"}]}),
+        (
+            record(a=CHANGE, b={"$ref": "#/properties/a"}),
+            {"a": {"new": "1"}, "b": {"new": "2"}},
+            {},
+        ),
+        (MANY, {"k0": 1, "k68": 2, "k69": 3}, {"k0": 1}),
+        ({"additionalProperties": TEXT}, {"PORT": "8080"}, None),
+        (record(n=NUMBER) | {"additionalProperties": True}, {"n": 1, "m": "x"}, {"n": 1.5}),
+        ({"anyOf": [record(b=NUMBER), record(a=TEXT)]}, {"a": "123"}, {"c": "x"}),
+        ({"allOf": [record(a=TEXT), record(b=NUMBER)]}, {"a": "1", "b": 1}, {"b": 1}),
+        (record(to=EMAIL, n=NUMBER), {"to": "a@b.c", "n": 1}, {"to": "a@b.c"}),
+        (record(m={"type": "object"}), {"m": {"src/a.py": 1, "a b": [{"1": True}]}}, {"m": 1}),
+        (record(s=TEXT | {"minLength": 1}), {"s": "it's"}, {}),
+        (record(s=TEXT), {"s": PAGE.replace("item", "parameter")}, {}),
+    ],
+)
+def test_schemas_as_programs_write_them_allow_what_is_valid_and_no_more(name, schema, good, bad):
+    schemas, message = {"edit": schema}, pinned.calling(("edit", good))
+    assert allows(name, message, schemas)
+    prompt, text = spoken(name, message, FREE_TOOLS)
+    assert read(name, [text], schemas, prompt)[2] == [("edit", good)]
+    assert bad is None or not allows(name, pinned.calling(("edit", bad)), schemas)
+
+
+def test_llamas_other_way_to_open_a_call_is_held_too():
+    def typed(text):
+        return text.replace('{"name"', '{"type": "function", "name"')
+
+    name = "meta-llama-Llama-3.3-70B-Instruct"
+    assert allows(name, pinned.calling(("edit", {"path": "x"})), change=typed)
+    assert not allows(name, pinned.calling(("edit", {"other": 1})), change=typed)
