@@ -117,14 +117,16 @@ class Reply:
         return found.kind != SAYS
 
     def _reasoning(self) -> Reading[None]:
-        """A call in it counts only if the reasoning is never closed, since it may be a draft."""
+        """A call in it may be a draft, and counts only if the model ends without closing it."""
         cursor, thought, held = self._cursor, self._signs.thought, list[str]()
         self.is_reasoning = True
         found = yield from cursor.find(thought + self._signs.calls, self._think)
         if found and found.kind != THOUGHT:
             cursor.at = start = found.match.start()
-            if (yield from cursor.find(thought, held.append)):
+            closed = yield from cursor.find(thought, held.append)
+            if closed or cursor.cut:
                 self._think("".join(held))
+                found = closed
             else:
                 cursor.at = start
         self.is_reasoning = found is None
@@ -190,12 +192,15 @@ class Reply:
         wanted = len(self.calls) != tools.most_calls and not self.has_stopped
 
         def take(text: str) -> None:
-            if wanted and text:
-                head = () if pieces else (call.id, name)
-                self.parts.append(Arguments(number, text, *head))
-                pieces.append(text)
+            pieces.extend(filter(None, [text]))
+            if not (wanted and text) or pieces == ["{"]:  # so far it may be no call at all
+                return
+            if self._calls_begun > number:
+                self.parts.append(Arguments(number, text))
+            else:
+                self._calls_begun += 1
+                self.parts.append(Arguments(number, "".join(pieces), call.id, name))
 
-        self._calls_begun += wanted
         yield tools.schemas.get(name, {}), take
         if wanted:
             call.function.arguments = "".join(pieces)

@@ -195,3 +195,14 @@ def test_escaped_text_spells_no_marker_and_is_restored(text):
     assert not re.search(r"<\|a\|>|\|><|<u>", escaped)
     assert "".join(restore(escaped)) == text
     assert not any("<u>" in piece for piece in restore(escaped))
+
+
+def test_a_call_in_reasoning_that_is_cut_off_may_be_a_draft_and_is_no_call():
+    thought = f"Maybe {GOOD} but no, since"
+    assert read(HERMES, f"<think>{thought}", SCHEMAS, cut=True) == (thought, "", [])
+
+
+def test_a_call_with_no_argument_that_can_be_read_is_not_streamed():
+    reply = Reply(template(XML).format, Tools(SCHEMAS, str))
+    reply.feed(f"<tool_call>\n<function=f>\noops\n</tool_call><tool_call>{XML_CALL}", last=True)
+    assert {part.number for part in reply.parts if hasattr(part, "number")} == {0}
