@@ -5,9 +5,11 @@ ways to mend it from the mildest on. The first way by which all of the samples' 
 is used. If there is none, such messages are refused.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kvfs.chat import mends
@@ -39,6 +41,7 @@ class Mender:
         self._mends: list[Mend] = []  # the last is applied first
         self.fills_tools = False
         self.has_calls = False
+        self._takes_tool = lru_cache(1024)(lambda tool: bool(render([_USER], [json.loads(tool)])))
 
     @property
     def wants_short_ids(self) -> bool:
@@ -51,6 +54,10 @@ class Mender:
 
     def tools(self, tools: list[Fields]) -> list[Fields]:
         return [*map(mends.described, tools)] if self.fills_tools else tools
+
+    def plainer_tools(self, tools: list[Fields]) -> list[Fields]:
+        """For a template that spells schemas in its own way, and fails on some."""
+        return [t if self._takes_tool(json.dumps(t)) else mends.schemas_as_text(t) for t in tools]
 
     def render(
         self, messages: Messages, tools: list[Fields] | None, **variables: Any
@@ -186,6 +193,15 @@ _CALL_HABITS = (
         "text beside a call",
         [[_USER, called([_CALL], "zqaside", reasoning_content="Why"), _RESULT, _ANSWER, _AGAIN]],
         [mends.text_before_calls, mends.text_into_next],
+    ),
+    _Habit("a call without its result", [[_USER, called([_CALL]), _AGAIN]], [mends.answered]),
+    _Habit(
+        "a result apart from its call",
+        [
+            [_USER, _RESULT, _AGAIN],
+            [_USER, called([_CALL]), _RESULT, _ANSWER, result(ID_A, "zqlate")],
+        ],
+        [mends.stray_results_to_user],
     ),
 )
 

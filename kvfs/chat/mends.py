@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from kvfs.chat.format import Brackets, Calls
-from kvfs.chat.samples import Fields, Messages, turn
+from kvfs.chat.samples import Fields, Messages, result, turn
 from kvfs.chat.schemas import part
 from kvfs.chat.spelling import ID, INDEX, NAME
 from kvfs.errors import BadInput
@@ -146,6 +146,30 @@ def one_call_a_turn(messages: Messages) -> Messages:
     return mended
 
 
+def answered(messages: Messages) -> Messages:
+    """The last turn's results may be yet to come."""
+    mended, turns = [], [*_with_results(messages)]
+    for number, (message, results) in enumerate(turns, 1):
+        calls = message.get("tool_calls", []) if number < len(turns) else []
+        given = {one.get("tool_call_id") for one in results}
+        unanswered = [c for c in calls if c.get("id") not in given][
+            : max(len(calls) - len(results), 0)
+        ]
+        mended += [message, *results, *(result(c.get("id"), "(No result.)") for c in unanswered)]
+    return mended
+
+
+def stray_results_to_user(messages: Messages) -> Messages:
+    mended, expected = [], False
+    for message in messages:
+        if message["role"] != "tool":
+            expected = "tool_calls" in message
+        elif not expected:
+            message = turn("user", f"(A tool returned: {message['content']})")
+        mended.append(message)
+    return mended
+
+
 def text_before_calls(messages: Messages) -> Messages:
     mended = []
     for message in messages:
@@ -182,7 +206,18 @@ def user_into_result(messages: Messages) -> Messages:
 def described(tool: Fields) -> Fields:
     function = tool["function"]
     parameters = {"type": "object", "properties": {}} | part(function, "parameters")
-    return tool | {"function": {"description": ""} | function | {"parameters": parameters}}
+    filled = {"description": function.get("description") or "", "parameters": parameters}
+    return tool | {"function": {"description": ""} | function | filled}
+
+
+def schemas_as_text(tool: Fields) -> Fields:
+    function = described(tool)["function"]
+    properties = {
+        key: {"description": json.dumps(schema, ensure_ascii=False)}
+        for key, schema in part(function, "parameters", "properties").items()
+    }
+    parameters = function["parameters"] | {"properties": properties}
+    return tool | {"function": function | {"parameters": parameters}}
 
 
 def with_tools_told(messages: Messages, tools: list[Fields], calls: Calls | None) -> Messages:

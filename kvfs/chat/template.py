@@ -104,16 +104,33 @@ class Template:
 
         Users' text in the result is escaped. `clock` is the time that the template sees.
         """
-        mender, (escape, escape_reply), texts = self._learnt[0], self._escapers, []
+        mender, escape, texts = self._learnt[0], self._escapers[0], []
+        variables = escape(conversation.chat_template_kwargs or {}) | {_PROMPTING: True}
         for ending in endings:
-            given = (message.for_template() for message in (*conversation.messages, *ending))
-            messages = [(escape_reply if m["role"] == "assistant" else escape)(m) for m in given]
-            tools = conversation.tools and escape(mender.tools(conversation.tools))
-            if tools and not self.takes_tools:
-                messages = with_tools_told(messages, tools, self.format.calls)
-            variables = escape(conversation.chat_template_kwargs or {}) | {_PROMPTING: True}
-            texts.append(self._run(mender(messages), tools, clock, variables))
+            messages = [*map(self._escaped, (*conversation.messages, *ending))]
+            tools = escape(mender.tools(conversation.tools or []))
+            texts.append(self._run_mended(messages, tools, clock, variables))
         return texts
+
+    def _escaped(self, message: Message) -> Fields:
+        """A reply that begins with its reasoning is left for the template to split."""
+        (plain, split), frame = self._escapers, self.format.frame
+        splits = message.role == "assistant" and message.content.lstrip().startswith(frame.thinks)
+        fields: Fields = (split if splits else plain)(message.for_template())
+        return fields
+
+    def _run_mended(
+        self, messages: Messages, tools: list[Fields], clock: float, variables: Fields
+    ) -> str:
+        mender = self._learnt[0]
+        if tools and not self.takes_tools:
+            messages = with_tools_told(messages, tools, self.format.calls)
+        try:
+            return self._run(mender(messages), tools, clock, variables)
+        except BadInput:
+            if (plainer := mender.plainer_tools(tools)) == tools:
+                raise
+            return self._run(mender(messages), plainer, clock, variables)
 
     @cached_property
     def _learnt(self) -> tuple[Mender, Format]:
@@ -134,7 +151,9 @@ class Template:
         controls, frame = self._specials.controls, self.format.frame
         own = {t for t in self._specials.user_defined if t[:1] in "<[" and t in self._source}
         in_replies = own if frame.says else own - {frame.thinks, frame.thought}
-        return Escaper(controls, own), Escaper(controls, in_replies)
+        return Escaper([*controls, *[frame.thought] * frame.reasons], own), Escaper(
+            controls, in_replies
+        )
 
     def _run(
         self, messages: Messages, tools: list[Fields] | None, clock: float, given: Fields

@@ -169,3 +169,27 @@ def test_a_result_is_refused_where_it_would_be_dropped():
     called = calling(("edit", {}))
     with pytest.raises(BadInput, match="no place for tool calls"):
         rendered("microsoft-Phi-3.5-mini-instruct", [QUESTION, called, *results(called)])
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_calls_and_results_that_have_come_apart_lose_no_text(name):
+    called = calling(("edit", {}), ("edit", {}))
+    first, second = results(called)
+    reply = {"role": "assistant", "content": "Word1 </think> Word2"}
+    for middle in (
+        [first],
+        [called],
+        [called, reply, first],
+        [called, first, said("user", 3), second],
+    ):
+        messages = [QUESTION, *middle, said("user", 4)]
+        text = rendered(name, messages, TOOLS)
+        assert [w for w in re.findall(r"Word\d|Donecall\d+", str(messages)) if w not in text] == []
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_a_schema_that_a_template_cannot_spell_is_shown_as_text(name):
+    properties = {"level": {"enum": [1, 2], "default": 1}, "note": {"type": ["string", "null"]}}
+    odd = tool("odd", {"type": "object", "properties": properties})
+    odd["function"]["description"] = None
+    assert "level" in rendered(name, [QUESTION], [*TOOLS, odd])
