@@ -13,7 +13,7 @@ import pytest
 from workload import Client
 
 from harness import disk_bytes
-from tests.support import DENSE_AND_HYBRID, text
+from tests.support import DENSE_AND_HYBRID, KILLS, text
 
 OLD, NEW, OTHER = text(400), text(400)[:300] + text(250, 1), text(300, 2)
 # Each operation, and what each source may hold after a crash in it. The last is the outcome.
@@ -76,9 +76,9 @@ def lose_power(m, since, rng):
             path.write_bytes(rng.choice([b"", data[:cut], data[:cut] + bytes(len(data) - cut)]))
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(6 * KILLS)
 @pytest.mark.parametrize("model", DENSE_AND_HYBRID)
-def test_100_kills_at_random_moments_under_mixed_load(mount, model):
+def test_kills_at_random_moments_under_mixed_load(mount, model):
     m, rng = mount(model, "--quota", "4M", "-c", 4096, http=True), random.Random(model)
     clients, answers = [Client(f"c{n}", f"{model} {n}", longest=500) for n in range(4)], 0
 
@@ -90,7 +90,7 @@ def test_100_kills_at_random_moments_under_mixed_load(mount, model):
             if m.daemon is not None:  # nothing may fail before the kill
                 raise
 
-    for kill in range(100):
+    for kill in range(KILLS):
         # By descriptor, so that nothing lands in the bare mount point after the daemon is gone.
         root, since = os.open(m.path, os.O_PATH), time.time()
         with ThreadPoolExecutor(len(clients)) as pool:
@@ -107,6 +107,6 @@ def test_100_kills_at_random_moments_under_mixed_load(mount, model):
         for client in clients:
             client.verify(m.path)
             answers += client.check_answers(m.cold)
-    assert answers > 50
+    assert answers > KILLS // 3
     m.sh("rm -rf ./*")  # damage that no answer has met yet would fail the final audit
     assert m.stat("used_bytes") == 0

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from harness import disk_bytes, wait_until
-from tests.support import DENSE_AND_HYBRID, text
+from tests.support import DENSE_AND_HYBRID, SEEDS, text
 
 QUOTA = 3 * 2**20
 names = st.sampled_from("abcd")
@@ -106,7 +106,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("model", DENSE_AND_HYBRID)
 def test_the_mount_behaves_like_a_dict_of_texts(mount, model):
     m = mount(model, "--quota", QUOTA, "-c", 2048)
-    examples = int(os.environ.get("KVFS_TEST_SEEDS", 1)) * 8
+    examples = len(SEEDS) * 8
     run_state_machine_as_test(
         lambda: Machine(m), settings=settings(max_examples=examples, stateful_step_count=30)
     )

@@ -15,9 +15,8 @@ from functools import partial
 
 import pytest
 
-from tests.support import files_in, read_answer, text, untar, with_and_without_pids
+from tests.support import SEEDS, files_in, read_answer, text, untar, with_and_without_pids
 
-SEEDS = range(int(os.environ.get("KVFS_TEST_SEEDS", 1)))
 SCRIPTS, STEPS, ANSWER_TOKENS = 8, 24, 12
 OPTIONS = f'{{"max_tokens": {ANSWER_TOKENS}}}'
 QUESTIONS = "Who?", "Where?", "And why?"  # few, so that an earlier answer is often at hand

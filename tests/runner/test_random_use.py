@@ -4,7 +4,6 @@ This drives the runner, and the engine's worker too, in this process, since logi
 """
 
 import math
-import os
 import random
 from collections import defaultdict
 from contextlib import ExitStack, closing
@@ -31,11 +30,10 @@ from kvfs.store.audit import audit
 from kvfs.store.disk import Disk
 from kvfs.store.store import Store
 from kvfs.tokens import as_tokens
-from tests.support import CHECKPOINTED, TINY
+from tests.support import CHECKPOINTED, SEEDS, TINY
 from tests.support.engines import InThisProcess, started
 
 CONTEXT, LONGEST = 1536, 1200
-SEEDS = range(int(os.environ.get("KVFS_TEST_SEEDS", 1)))
 
 
 class WrongLogits(AssertionError):

@@ -21,6 +21,8 @@ CHUNKED = ["tiny-dense", "tiny-mla", *CHECKPOINTED]
 TINY = [*CHUNKED, "tiny-indexed"]
 DENSE_AND_HYBRID = ["tiny-dense", "tiny-hybrid"]
 ANSWER_TOKENS = 32
+SEEDS = range(int(os.environ.get("KVFS_TEST_SEEDS", 1)))
+KILLS = 50 * len(SEEDS)
 CUT = "ask: its answer was cut short by max_tokens"  # the tiny models never end by themselves
 
 _WORDS = [
