@@ -172,15 +172,22 @@ class Scheduler:
         A prompt that can be finished in one step goes first. Longer ones take turns, and
         generation gets as much time as they do.
         """
-        reading = [task for task in self.running if task.unread]
-        generating = [task for task in self.running if not task.unread]
+        overdue = self._counts.engine_steps - _MOST_SKIPPED_STEPS
+        wanted = [task for task in self.running if task.last_step < overdue or self._presses(task)]
+        reading = [task for task in wanted or self.running if task.unread]
+        generating = [task for task in wanted or self.running if not task.unread]
         if not reading:
             return generating
-        overdue = self._counts.engine_steps - _MOST_SKIPPED_STEPS
         urgent = [t for t in reading if t.unread <= _SHARED_STEP_TOKENS or t.last_step < overdue]
         if generating and not urgent and self._generation_credit > 0:
             return generating
         return [min(urgent or reading, key=lambda task: (task.served, task.last_step))]
+
+    def _presses(self, task: Task) -> bool:
+        """A patient task may be for a conversation that is over, as after an agent's summary."""
+        if not task.job.request.patient or task.unread <= _TRIVIAL_TOKENS:
+            return True
+        return any(other.follows and other.follows[0] is task for other in self.waiting)
 
     async def _step(self, tasks: list[Task]) -> None:
         for task in tasks:
