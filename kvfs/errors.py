@@ -13,13 +13,30 @@ class KvfsError(Exception):
 class BadInput(KvfsError):
     """Text, JSON or an option that cannot be used."""
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Forgotten(BadInput):
+    """An earlier reply whose conversation is no longer kept."""
+
 
 class Unfinished(BadInput):
     """Text or JSON with nothing wrong but that it stops too soon."""
 
 
 class TooLong(KvfsError):
-    """A prompt that does not fit the context."""
+    """A prompt that does not fit the context. Agents know these words, and then compact."""
+
+    def __init__(self, tokens: int, most: int) -> None:
+        super().__init__(tokens, most)
+
+    def __str__(self) -> str:
+        return (
+            "prompt is too long: {} tokens > {} maximum, which exceeds the available context size: "
+            "shorten it, or raise --ctx-size"
+        ).format(*self.args)
 
 
 class TooLarge(KvfsError):

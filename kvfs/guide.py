@@ -23,7 +23,7 @@ class Grammar(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """Reasoning that comes before an answer of a set form must leave room for that."""
+    """How long reasoning may be. Before an answer of a set form, it must leave room for that."""
 
     tokens: int
     opens: str  # empty if the prompt has opened it

@@ -47,4 +47,4 @@ def check(shape: type[Checked], value: Any, what: str) -> Checked:
         place = ".".join(str(step) for step in first["loc"])
         cause = "unknown key" if first["type"] == "extra_forbidden" else first["msg"]
         parts = (what, place, cause.removeprefix("Value error, "))
-        raise BadInput(": ".join(filter(None, parts))) from None
+        raise BadInput(": ".join(filter(None, parts)), place or None) from None

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
 from kvfs.inputs import Many, without_nulls
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Stops = Annotated[
+    Many[Annotated[str, Field(min_length=1, max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
 
 class Options(BaseModel):
@@ -25,9 +30,7 @@ class Options(BaseModel):
     frequency_penalty: Penalty = 0
     repeat_penalty: float = Field(default=1, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FailFast()] = {}
-    stop: Many[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
-        default=[], max_length=64
-    )
+    stop: Stops = []
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -36,11 +39,6 @@ class Options(BaseModel):
     @classmethod
     def _null_is_absent(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return without_nulls(fields)
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_stop_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:

@@ -28,6 +28,7 @@ class Frame:
     # Where there are any, a reply is a row of blocks: reasoning, text or calls, each with a header.
     says: tuple[str, ...] = ()
     said: str = ""
+    skipped: str = ""  # what the template puts in place of reasoning that it would open
 
     @property
     def spellings(self) -> list[str]:
@@ -41,6 +42,14 @@ class Frame:
         """Whether a model can be expected to begin it. A template may have closed it unused."""
         closed = self.thinks + self.thought if self.says else self.thought
         return self.reasons and not prompt.rstrip().endswith(closed)
+
+    def closed(self, prompt: str) -> str:
+        """With no reasoning left open."""
+        if not self.is_open(prompt):
+            return prompt
+        if self.skipped:
+            return prompt.rpartition(self.thinks)[0] + self.skipped
+        return prompt + self.thought + self.pause
 
 
 @dataclass(frozen=True)

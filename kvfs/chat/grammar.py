@@ -20,6 +20,7 @@ class Start(NamedTuple):
 
     is_open: bool
     may_think: bool
+    in_answer: bool = False
 
 
 def calling(
@@ -139,7 +140,8 @@ class _CallWriter(_Writer):
             rules.define("answer", *answers)
             others = [f"{rules.lazy(SPACE + pattern(frame.thinks, loose=False))} thought", "answer"]
         rules.define("block", *others, *calls)
-        rules.define("start", "thought" if self.start.is_open else "block")
+        later = "answer" if self.start.in_answer else "block"
+        rules.define("start", "thought" if self.start.is_open else later)
 
     def _define_calls(self) -> None:
         calls = self._calls

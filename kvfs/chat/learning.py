@@ -122,6 +122,7 @@ class _Learner:
 
     def learn_frame(self) -> None:
         self._learn_reasoning()
+        self._learn_skipping()
         says, found, ending = self._spoken(turn("assistant", SAID)).partition(SAID)
         if not found or (says and not markers(says)):
             raise _Unlearnable
@@ -132,6 +133,13 @@ class _Learner:
         self._turn_ends += markers(ending)[-1:] or filter(None, [ending.strip()])
         said = self._to_turn_end(ending).strip()
         self.frame = replace(self.frame, says=(says.strip(),) * bool(says), said=said)
+
+    def _learn_skipping(self) -> None:
+        frame = self.frame
+        on, off = (self._text(None, False, enable_thinking=switch) for switch in (True, False))
+        header = on.rpartition(frame.thinks)[0]
+        if frame.is_open(on) and not frame.is_open(off) and off.startswith(header):
+            self.frame = replace(frame, skipped=off.removeprefix(header))
 
     def _learn_reasoning(self) -> None:
         for key, switches in product(_REASONING_KEYS, _SWITCHES):

@@ -142,7 +142,7 @@ class Mender:
         words = [word for message in sample for word in _WORD.findall(message["content"])]
         places = [text.find(word) for word in words]
         if calls:  # the names are in the list of tools too
-            after = text.partition(ASKED)[2]
+            after = text.split(ASKED, 1)[-1]
             values = (value for function in calls for value in function["arguments"].values())
             places += [
                 0 if word in after else -1 for word in (*(c["name"] for c in calls), *values)
@@ -210,6 +210,7 @@ def _turn_habits(has_calls: bool) -> list[_Habit]:
     calling = [[_SYSTEM, _USER, called([_CALL]), _RESULT]] * has_calls
     rows = [_USER, _AGAIN], [_USER, _ANSWER, turn("assistant", "zqmore"), _AGAIN]
     later = [_USER, _OTHER], [_USER, _ANSWER, _OTHER, _AGAIN], [_USER, _OTHER, _ANSWER, _AGAIN]
+    unasked = [[_SYSTEM, _ANSWER, _AGAIN], *([c[0], *c[2:]] for c in calling), [_SYSTEM]]
     return [
         _Habit("two turns in a row by one speaker", rows, [mends.one_in_a_row]),
         _Habit(
@@ -220,4 +221,5 @@ def _turn_habits(has_calls: bool) -> list[_Habit]:
         _Habit("a system message", [[_SYSTEM, _USER], *calling], [mends.system_to_user]),
         _Habit("two system messages", [[_SYSTEM, _OTHER, _USER]], [mends.one_system]),
         _Habit("a later system message", later, [mends.later_system_to_user], in_order=True),
+        _Habit("a conversation that no user begins", unasked, [mends.user_first]),
     ]

@@ -58,6 +58,13 @@ def later_system_to_user(messages: Messages) -> Messages:
     return [*messages[:count], *later]
 
 
+def user_first(messages: Messages) -> Messages:
+    count = _opening(messages)
+    if messages[count:] and messages[count]["role"] == "user":
+        return messages
+    return [*messages[:count], turn("user", ""), *messages[count:]]
+
+
 def empty_reasoning(messages: Messages) -> Messages:
     return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
 

@@ -62,7 +62,7 @@ class Reply:
         self.parts: list[Part] = []
         self.calls: list[ToolCall] = []  # those that are whole
         self.is_reasoning = is_reasoning
-        self.has_stopped = False  # at a stop string
+        self.stopped_at: str | None = None
         # The control tokens that occur in this must reach `feed` as text.
         self.markers = " ".join([form.markers if form else "", *stops])
         self._form, self._tools, self._stops = form or Format(), tools, stops
@@ -189,7 +189,7 @@ class Reply:
             raise Malformed
         self._answer("", last=True)
         call = ToolCall(id=tools.new_id(), function=Function(name=name))
-        wanted = len(self.calls) != tools.most_calls and not self.has_stopped
+        wanted = len(self.calls) != tools.most_calls and not self.stopped_at
 
         def take(text: str) -> None:
             pieces.extend(filter(None, [text]))
@@ -217,14 +217,14 @@ class Reply:
         self._say("reasoning_content", self._trimmed(text))
 
     def _answer(self, text: str, *, last: bool = False) -> None:
-        if self.has_stopped:
+        if self.stopped_at:
             return
         self._before_stop.pending += self._trimmed(text)
         text, stop = self._before_stop.take(self._stops, last=last)
         self._say("content", text)
         if stop or (text and not self._holds_space):
             self._release_space()
-        self.has_stopped = stop is not None
+        self.stopped_at = stop
 
     def _trimmed(self, text: str) -> str:
         text = text.lstrip() if self._trimming else text
@@ -232,7 +232,7 @@ class Reply:
         return text
 
     def _say(self, kind: Kind, text: str) -> None:
-        if text and not self.has_stopped:
+        if text and not self.stopped_at:
             solid = (text := self._space + text).rstrip()
             self._space = text[len(solid) :]
             self.parts += [Text(kind, solid)] if solid else []

@@ -97,6 +97,10 @@ class Template:
         short = self._learnt[0].wants_short_ids
         return secrets.token_hex(5)[:9] if short else f"call_{secrets.token_hex(12)}"
 
+    def may_reason(self, conversation: Conversation) -> bool:
+        variables = {**self._defaults, **(conversation.chat_template_kwargs or {})}
+        return variables.get("enable_thinking") is not False
+
     def render(
         self, conversation: Conversation, clock: float, endings: Sequence[Sequence[Message]] = ((),)
     ) -> list[str]:
@@ -104,25 +108,28 @@ class Template:
 
         Users' text in the result is escaped. `clock` is the time that the template sees.
         """
-        mender, escape, texts = self._learnt[0], self._escapers[0], []
-        variables = escape(conversation.chat_template_kwargs or {}) | {_PROMPTING: True}
-        for ending in endings:
-            messages = [*map(self._escaped, (*conversation.messages, *ending))]
-            tools = escape(mender.tools(conversation.tools or []))
-            texts.append(self._run_mended(messages, tools, clock, variables))
-        return texts
+        return [
+            self._rendered(conversation, [*conversation.messages, *ending], clock, prompting=True)
+            for ending in endings
+        ]
 
-    def _escaped(self, message: Message) -> Fields:
-        """A reply that begins with its reasoning is left for the template to split."""
-        (plain, split), frame = self._escapers, self.format.frame
-        splits = message.role == "assistant" and message.content.lstrip().startswith(frame.thinks)
-        fields: Fields = (split if splits else plain)(message.for_template())
-        return fields
+    def render_unfinished(self, conversation: Conversation, clock: float) -> str:
+        """The prompt that ends with the text of the last message, which is the assistant's."""
+        *earlier, last = conversation.messages
+        end = f"zq{secrets.token_hex(8)}"
+        marked = last.model_copy(update={"content": last.content + end})
+        text = self._rendered(conversation, [*earlier, marked], clock, prompting=False)
+        if end not in text:
+            raise BadInput("this model's chat template cannot go on from the assistant's message")
+        return text.partition(end)[0]
 
-    def _run_mended(
-        self, messages: Messages, tools: list[Fields], clock: float, variables: Fields
+    def _rendered(
+        self, conversation: Conversation, turns: list[Message], clock: float, *, prompting: bool
     ) -> str:
-        mender = self._learnt[0]
+        mender, escape = self._learnt[0], self._escapers[0]
+        messages = [*map(self._escaped, turns)]
+        tools = escape(mender.tools(conversation.listed_tools))
+        variables = escape(conversation.chat_template_kwargs or {}) | {_PROMPTING: prompting}
         if tools and not self.takes_tools:
             messages = with_tools_told(messages, tools, self.format.calls)
         try:
@@ -131,6 +138,13 @@ class Template:
             if (plainer := mender.plainer_tools(tools)) == tools:
                 raise
             return self._run(mender(messages), plainer, clock, variables)
+
+    def _escaped(self, message: Message) -> Fields:
+        """A reply that begins with its reasoning is left for the template to split."""
+        (plain, split), frame = self._escapers, self.format.frame
+        splits = message.role == "assistant" and message.content.lstrip().startswith(frame.thinks)
+        fields: Fields = (split if splits else plain)(message.for_template())
+        return fields
 
     @cached_property
     def _learnt(self) -> tuple[Mender, Format]:

@@ -51,6 +51,13 @@ def _shares(text: str) -> list[float]:
     raise click.BadParameter(f"{text!r} is not a share for each GPU, like 3,1 or 3/1")
 
 
+def _origins(text: str) -> list[str]:
+    origins = [origin.strip().removesuffix("/").lower() for origin in text.split(",")]
+    if wrong := [o for o in origins if not re.fullmatch(r"[a-z][\w+.-]*://[^/*\s]+", o)]:
+        raise click.BadParameter(f"{wrong[0]!r} is not an origin like https://chat.example")
+    return origins
+
+
 def _option(*names: str, **settings: Any) -> Decorator:
     variable = "KVFS_" + names[-1].removeprefix("--").replace("-", "_").upper()
     return click.option(*names, envvar=variable, show_default=True, **settings)
@@ -88,9 +95,10 @@ _MOUNT_OPTIONS = (
     _flag("--no-page-cache", "Keep state out of the kernel's page cache."),
     _flag("--allow-other", "Let other users in, as file modes permit."),
     _flag("--read-only", "Refuse every change through the mount."),
-    _option("--port", type=click.IntRange(1, 65535), help="Serve the OpenAI API on this port."),
+    _option("--port", type=click.IntRange(1, 65535), help="Serve the HTTP APIs on this port."),
     _option("--host", default="127.0.0.1", help="Any but loopback needs --api-key."),
-    _option("--api-key", help="The Bearer token that HTTP clients must send."),
+    _option("--api-key", help="The key that HTTP clients must send."),
+    _option("--cors-origins", type=_origins, metavar="URL,URL", help="Apps that may call too."),
     _option("--remote", metavar="URL", help="Share state through s3://, file:// and the like."),
     _flag("--remote-read-only", "Fetch from the remote, but upload nothing."),
     _flag("--remote-auto", "Upload HTTP conversations too."),

@@ -1,31 +1,31 @@
 """Running a request, and keeping its conversation in /auto."""
 
 import json
-import re
-import secrets
 import stat
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
 import trio
 
-from kvfs.chat.messages import Conversation
-from kvfs.conversations.exchanges import Exchange, chat_exchange, text_exchange
+from kvfs.conversations.chats import Chat
+from kvfs.conversations.exchanges import Exchange, text_exchange
+from kvfs.conversations.recall import Recall
 from kvfs.conversations.threads import Threads
+from kvfs.conversations.titles import directory_name
 from kvfs.errors import UNEXPECTED, Failed, KvfsError, Overloaded, Stopped, describe
 from kvfs.files.database import digest
 from kvfs.files.node import Access, Node
 from kvfs.files.tree import Change, Tree
 from kvfs.models.model import Model
 from kvfs.models.models import Models
-from kvfs.models.prompts import Prompts, Reading
-from kvfs.models.replying import ToolUse
+from kvfs.models.prompts import Reading
 from kvfs.names import AUTO, MAX_FILE_BYTES, OPTIONS
 from kvfs.options import Options
 from kvfs.prefixes.options_file import chosen_model
 from kvfs.prefixes.prefills import Prefill
 from kvfs.prefixes.prefix import Prefix
+from kvfs.prefixes.record import Cues
 from kvfs.prefixes.registry import Prefixes
 from kvfs.prefixes.view import View
 from kvfs.runner.answer import Answer
@@ -37,11 +37,12 @@ from kvfs.tokens import as_tokens
 
 MAX_REQUESTS = 256
 _SHOWN_AFTER_SECONDS = 1  # a request that runs this long gets its directory early
-_TITLE_LENGTH = 40
+_DEFAULTS = {"temperature": 1, "max_tokens": 2**31 - 1}  # those of the APIs, and not of the files
 _FILE = Access.own(stat.S_IFREG | 0o644)
 
 # Describes a request, with its reply or without.
 Recount = Callable[[Request, bool], Exchange]
+Prepare = Callable[[Options], Awaitable[tuple[Request, Recount]]]
 
 
 class Conversations:
@@ -52,25 +53,36 @@ class Conversations:
         self._prefixes, self._tasks = prefixes, tasks
         self._answers: set[Answer] = set()
         self._threads = Threads(_is_open)
+        self._recall = Recall(tree, self._threads)
         self._enter(tree.root)
         tree.follow(self._follow)
         tasks.repeat(self._follow_an_eviction)
 
-    async def chat(
-        self, model: Model, conversation: Conversation, options: Options, use: ToolUse
-    ) -> Answer:
-        make = partial(Prompts.chat, conversation=conversation, options=options, use=use)
-        return await self._start(model, make, options, partial(chat_exchange, conversation))
+    async def chat(self, model: Model, chat: Chat, options: Options) -> Answer:
+        async def prepare(options: Options) -> tuple[Request, Recount]:
+            sent, read = await self._recall.recalled(chat)
+            request = await model.prompt(
+                lambda prompts: prompts.chat(read.conversation, options, read.wish), options
+            )
+            return request, partial(sent.exchange, read.conversation)
+
+        return await self._start(model, prepare, options)
+
+    async def count(self, model: Model, chat: Chat) -> int:
+        _, read = await self._recall.recalled(chat)
+        return await model.prompt(lambda prompts: prompts.count(read.conversation, read.wish))
 
     async def complete(self, model: Model, prompt: str | list[int], options: Options) -> Answer:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if isinstance(prompt, str) else as_tokens(prompt)
-        make = partial(Prompts.completion, prompt=given, options=options)
 
-        def recount(request: Request, replied: bool) -> Exchange:
-            return text_exchange(text, model.vocabulary, request, replied)
+        async def prepare(options: Options) -> tuple[Request, Recount]:
+            request = await model.prompt(
+                lambda prompts: prompts.completion(given, options), options
+            )
+            return request, partial(text_exchange, text, model.vocabulary)
 
-        return await self._start(model, make, options, recount)
+        return await self._start(model, prepare, options)
 
     def stop(self) -> None:
         for answer in self._answers:
@@ -78,15 +90,15 @@ class Conversations:
 
     # A request
 
-    async def _start(
-        self, model: Model, make: Callable[[Prompts], Request], options: Options, recount: Recount
-    ) -> Answer:
+    async def _start(self, model: Model, prepare: Prepare, options: Options) -> Answer:
         if len(self._answers) >= MAX_REQUESTS:
             raise Overloaded(f"{MAX_REQUESTS} requests are running or queued: try again shortly")
         self._answers.add(answer := Answer())
         try:
             await model.prepare()
-            request = await model.prompt(make, options)
+            request, recount = await prepare(
+                options.over(_DEFAULTS | model.recommended | model.sampling)
+            )
             if self._tasks.stopping:
                 raise Stopped("kvfs is stopping")
         except BaseException:
@@ -143,9 +155,12 @@ class Conversations:
         prefix, thread = self._threads.find(exchange)
         if thread is None:
             return None
+        cues = exchange.cues
+        if cues and prefix and (earlier := prefix.view.record.cues):
+            cues = Cues(cues.opening, cues.tools or earlier.tools, earlier.replies | cues.replies)
         with tree.at_once():
             if prefix is None:
-                name, access = _name(exchange.title, auto), _FILE
+                name, access = directory_name(exchange.title, auto.children), _FILE
                 directory = tree.create(auto, name, Access.own(stat.S_IFDIR | 0o755))
             else:
                 directory, access = prefix.directory, prefix.source.access
@@ -155,7 +170,10 @@ class Conversations:
             self._name_model(directory, model)
         prefix = self._prefixes.get(directory)
         assert prefix is not None
+        prefix.view.record.cues = cues
         self._threads.record(prefix, thread)
+        if exchange.conversation:
+            self._recall.keep(prefix, exchange.conversation)
         view = prefix.view_for(model)
         view.record.ids = exchange.ids
         view.record_use(job.usage)
@@ -229,11 +247,3 @@ def _is_open(prefix: Prefix) -> bool:
 
 def _options(model: str | None) -> bytes:
     return f"{json.dumps({'model': model}, ensure_ascii=False)}\n".encode()
-
-
-def _name(title: str, auto: Node) -> str:
-    words = "-".join(re.findall(r"[^\W_]+", title[: 4 * _TITLE_LENGTH].lower()))
-    while True:
-        name = f"{words[:_TITLE_LENGTH].rstrip('-') or 'chat'}-{secrets.token_hex(2)}"
-        if name not in auto.children:
-            return name

@@ -1,5 +1,6 @@
 """An HTTP request with its reply, as a source and as a transcript."""
 
+import json
 from collections.abc import Collection
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,8 +9,13 @@ import numpy as np
 from pydantic_core import to_json
 
 from kvfs.chat.messages import Conversation, Message
+from kvfs.conversations.chats import Chat
+from kvfs.conversations.likeness import tool_meaning
+from kvfs.conversations.titles import title
 from kvfs.engine.vocabulary import Vocabulary
+from kvfs.files.database import digest
 from kvfs.names import MESSAGES, PROMPT
+from kvfs.prefixes.record import Cues
 from kvfs.runner.job import Request
 from kvfs.tokens import as_tokens
 
@@ -25,18 +31,51 @@ class Exchange(NamedTuple):
     asked: int  # where the reply starts in that
     ends: Collection[int]  # where an earlier exchange's transcript could end in it
     ids: bytes | None = None
+    conversation: Conversation | None = None  # what a chat's source holds
+    cues: Cues | None = None
 
 
-def chat_exchange(conversation: Conversation, request: Request, replied: bool) -> Exchange:
-    assert request.generation is not None
-    lines = [b"chat\n", *map(_line, conversation.messages)]
-    asked = sum(map(len, lines))
-    if replied:
-        conversation = conversation.then(request.generation.reply.message())
-        lines.append(_line(conversation.messages[-1]))
-    title = next((m.content for m in conversation.messages if m.role == "user"), "")
-    source = to_json(conversation, indent=2, exclude_none=True) + b"\n"
-    return Exchange(MESSAGES, source, title, b"".join(lines), asked, {*accumulate(map(len, lines))})
+class Sent:
+    """A chat as its client has it, by which the client's next request will be known."""
+
+    def __init__(self, chat: Chat) -> None:
+        conversation, self._chat = chat.conversation, chat
+        asked = conversation.messages[: len(conversation.messages) - chat.wish.goes_on]
+        lines = [b"chat\n", *map(_line, asked)]
+        self.transcript, self.ends = b"".join(lines), {*accumulate(map(len, lines))}
+        self.opening = digest(b"".join(lines[: 1 + len(conversation.opening)]))
+        meanings = sorted(map(tool_meaning, conversation.tools or ()))
+        self.tools = digest("".join(meanings).encode()) if meanings else None
+
+    def exchange(self, read: Conversation, request: Request, replied: bool) -> Exchange:
+        """`read` is the conversation as the model got it."""
+        assert request.generation is not None
+        chat, transcript, replies = self._chat, self.transcript, {}
+        if replied:
+            reply = request.generation.reply.message()
+            read = _completed(read, reply) if chat.wish.goes_on else read.then(reply)
+            transcript += _line(read.messages[-1])
+            if chat.reply_id:
+                replies[chat.reply_id] = chat.own_messages, len(read.messages)
+        return Exchange(
+            MESSAGES,
+            to_json(read, indent=2, exclude_none=True) + b"\n",
+            title(read.messages),
+            transcript,
+            len(self.transcript),
+            {*self.ends, len(transcript)},
+            conversation=read,
+            cues=Cues(self.opening, self.tools, replies),
+        )
+
+
+def _completed(conversation: Conversation, rest: Message) -> Conversation:
+    *earlier, begun = conversation.messages
+    whole = {
+        "content": begun.content + rest.content,
+        "reasoning_content": begun.reasoning_content or rest.reasoning_content,
+    }
+    return conversation.with_messages([*earlier, rest.model_copy(update=whole)])
 
 
 def text_exchange(
@@ -60,6 +99,10 @@ def text_exchange(
 
 
 def _line(message: Message) -> bytes:
-    """Only what clients reliably send back: no reasoning, no ids, no spacing."""
-    calls = message.for_template()["tool_calls"] if message.tool_calls else []
-    return to_json([message.role, message.content.strip(), [c["function"] for c in calls]]) + b"\n"
+    """Only what clients reliably send back: no reasoning, ids, spacing, order or empty values."""
+    line: list[object] = [message.role, message.content.strip()]
+    functions = (call.function for call in message.tool_calls or ())
+    calls = [
+        [f.name, {key: value for key, value in f.parsed().items() if value}] for f in functions
+    ]
+    return to_json([*line, json.dumps(calls, sort_keys=True) if calls else []]) + b"\n"

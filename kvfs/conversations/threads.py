@@ -1,13 +1,13 @@
 """Recognising the conversation that a request continues. HTTP itself does not say."""
 
 from collections.abc import Callable, Collection
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import xxhash
 
-from kvfs.conversations.exchanges import Exchange
+from kvfs.conversations.exchanges import Exchange, Sent
 from kvfs.prefixes.prefix import Prefix
-from kvfs.prefixes.record import Extent, Thread
+from kvfs.prefixes.record import Cues, Extent, Thread
 
 _Index = WeakValueDictionary[Extent, Prefix]
 
@@ -23,10 +23,14 @@ class Threads:
         self._open_to = open_to
         # One for each half of a thread.
         self._indexes = [_Index() for _ in Thread._fields]
+        self._cues = WeakKeyDictionary[Prefix, Cues]()  # the latest last
 
     def enter(self, prefix: Prefix) -> None:
         for index, extent in self._entries(prefix):
             index[extent] = prefix
+        self._cues.pop(prefix, None)
+        if cues := prefix.view.record.cues:
+            self._cues[prefix] = cues
 
     def forget(self, prefix: Prefix) -> None:
         """Call before a conversation's source is rewritten."""
@@ -39,6 +43,16 @@ class Threads:
         prefix.save()
         self.enter(prefix)
 
+    def latest(self, matches: Callable[[Cues], bool]) -> Prefix | None:
+        found = [prefix for prefix, cues in self._cues.items() if matches(cues)]
+        held = (p for p in reversed(found) if p.view.record.cues is self._cues[p])
+        return next(filter(self._open_to, held), None)
+
+    def continued_by(self, sent: Sent) -> Prefix | None:
+        starts = _extents(sent.transcript, sent.ends)
+        threads = self._threads(starts)
+        return max(threads, key=lambda prefix: _shared(threads[prefix], starts), default=None)
+
     def find(self, exchange: Exchange) -> tuple[Prefix | None, Thread | None]:
         """The conversation that an exchange continues, if any, and its thread afterwards.
 
@@ -46,18 +60,11 @@ class Threads:
         """
         starts = _extents(exchange.transcript, self._sizes(exchange))
         asked, said = starts[exchange.asked], starts[len(exchange.transcript)]
-        found = (index.get(start) for index in self._indexes for start in starts.values())
-        threads = {
-            prefix: thread
-            for prefix in filter(None, found)
-            if (thread := prefix.view.record.thread) and self._open_to(prefix)
-        }
+        threads = self._threads(starts)
         repeats = [prefix for prefix, thread in threads.items() if thread.asked == asked]
 
         def continued(thread: Thread) -> int:
-            # Some clients send a reply back changed, so that only what was asked still matches.
-            halves = thread.said, thread.asked if thread.asked != asked else None
-            return next((half.size for half in halves if half and starts.get(half.size) == half), 0)
+            return _shared(thread._replace(asked=None) if thread.asked == asked else thread, starts)
 
         best = max(threads, key=lambda prefix: continued(threads[prefix]), default=None)
         if best is not None and threads[best].said == said:
@@ -71,6 +78,16 @@ class Threads:
         follows = best is not None and continued(threads[best])
         return best if follows else None, Thread(None if rivals else asked, said)
 
+    def _threads(self, starts: dict[int, Extent]) -> dict[Prefix, Thread]:
+        found = (index.get(start) for index in self._indexes for start in starts.values())
+        return {
+            prefix: thread
+            for prefix in filter(None, found)
+            if (thread := prefix.view.record.thread)
+            and _shared(thread, starts)
+            and self._open_to(prefix)
+        }
+
     def _entries(self, prefix: Prefix) -> list[tuple[_Index, Extent]]:
         halves = zip(self._indexes, prefix.view.record.thread or (), strict=False)
         return [(index, extent) for index, extent in halves if extent]
@@ -81,6 +98,12 @@ class Threads:
             return exchange.ends
         known = {extent.size for index in self._indexes for extent in index}
         return {exchange.asked, len(exchange.transcript), *(n for n in known if n in exchange.ends)}
+
+
+def _shared(thread: Thread, starts: dict[int, Extent]) -> int:
+    """Some clients send a reply back changed, so that only what was asked still matches."""
+    halves = thread.said, thread.asked
+    return next((half.size for half in halves if half and starts.get(half.size) == half), 0)
 
 
 def _extents(data: bytes, sizes: Collection[int]) -> dict[int, Extent]:

@@ -23,6 +23,7 @@ class Config:
     port: int | None
     host: str
     api_key: str | None = field(repr=False)
+    cors_origins: list[str] | None
     remote: str | None
     remote_read_only: bool
     remote_auto: bool

@@ -142,9 +142,13 @@ async def _load(model: Model) -> None:
 def _server(config: Config) -> "Server | None":
     if config.port is None:
         return None
+    from kvfs.http.guard import Admission
     from kvfs.http.server import Server
 
-    return Server(config.host, config.port, config.api_key, allow_other=config.allow_other)
+    admission = Admission(
+        config.host, config.api_key, config.allow_other, config.cors_origins or ()
+    )
+    return Server(config.port, admission)
 
 
 def _remote(config: Config, store: Store) -> Remote | None:

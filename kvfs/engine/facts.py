@@ -17,6 +17,7 @@ class Facts:
     has_long_rope: bool
     chat_template: str | None
     tool_template: str | None  # where it has another for conversations with tools
+    sampling: dict[str, str]  # what its makers recommend, by the keys of options.json
 
     def context_size(self, settings: Settings) -> int:
         return settings.ctx_size or self._default_context

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -14,16 +15,18 @@ from starlette.routing import Route
 
 from kvfs.conversations.auto import Conversations
 from kvfs.errors import BadInput, KvfsError, TooLarge
+from kvfs.http.dialects.completions_in import ChatRequest, TextRequest
+from kvfs.http.dialects.messages_in import CountRequest, MessageRequest
+from kvfs.http.dialects.responses_in import ResponseRequest
 from kvfs.http.failures import error_response
-from kvfs.http.requests import ChatRequest, CompletionRequest, Request
-from kvfs.http.responses import AnswerResponse
-from kvfs.http.shapes import ChatCompletion, Completion
+from kvfs.http.requests import Body, ChatBody
+from kvfs.http.sending import AnswerResponse
 from kvfs.models.model import Model
 from kvfs.models.models import Models
 from kvfs.names import MAX_FILE_BYTES
 from kvfs.sizes import MIB, format_size
 
-Body = TypeVar("Body", bound=Request)
+Shape = TypeVar("Shape", bound=Body)
 Stats = Callable[[], dict[str, Any]]
 
 _SMALL_BODY_BYTES = MIB  # takes less time to parse than is worth a thread
@@ -39,20 +42,22 @@ _GAUGES = {
 
 
 def make_app(conversations: Conversations, models: Models, stats: Stats) -> Starlette:
-    async def chat(http: HttpRequest) -> Response:
-        request = await _read(http, ChatRequest)
-        model, conversation = models.serving(request.model), request.conversation()
-        options, use = request.options(model.sampling), request.tool_use()
-        answer = await conversations.chat(model, conversation, options, use)
-        return AnswerResponse(ChatCompletion(answer, request.model or model.name), request)
+    async def chat(shape: type[ChatBody], http: HttpRequest) -> Response:
+        body = await _read(http, shape)
+        model = models.serving(body.model)
+        answer = await conversations.chat(model, body.chat, body.options)
+        return AnswerResponse(body.writer(answer, body.model or model.name), stream=body.stream)
 
     async def complete(http: HttpRequest) -> Response:
-        request = await _read(http, CompletionRequest)
-        model = models.serving(request.model)
-        answer = await conversations.complete(
-            model, request.prompt, request.options(model.sampling)
-        )
-        return AnswerResponse(Completion(answer, request.model or model.name), request)
+        body = await _read(http, TextRequest)
+        model = models.serving(body.model)
+        answer = await conversations.complete(model, body.prompt, body.options)
+        return AnswerResponse(body.writer(answer, body.model or model.name), stream=body.stream)
+
+    async def count(http: HttpRequest) -> Response:
+        body = await _read(http, CountRequest)
+        tokens = await conversations.count(models.serving(body.model), body.chat)
+        return JSONResponse({"input_tokens": tokens})
 
     async def all_models(http: HttpRequest) -> Response:
         listed = dict.fromkeys([models.default, *models])
@@ -68,13 +73,16 @@ def make_app(conversations: Conversations, models: Models, stats: Stats) -> Star
         return PlainTextResponse(_prometheus(stats()))
 
     async def refuse(http: HttpRequest, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(error, http.scope["path"])
 
     async def ignore(http: HttpRequest, error: Exception) -> Response:
         return Response(status_code=400)
 
     routes = [
-        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/chat/completions", partial(chat, ChatRequest), methods=["POST"]),
+        Route("/v1/messages", partial(chat, MessageRequest), methods=["POST"]),
+        Route("/v1/messages/count_tokens", count, methods=["POST"]),
+        Route("/v1/responses", partial(chat, ResponseRequest), methods=["POST"]),
         Route("/v1/completions", complete, methods=["POST"]),
         Route("/v1/models", all_models),
         Route("/v1/models/{name:path}", one_model),
@@ -85,7 +93,7 @@ def make_app(conversations: Conversations, models: Models, stats: Stats) -> Star
     return Starlette(routes=routes, exception_handlers=handlers | {ClientDisconnect: ignore})
 
 
-async def _read(http: HttpRequest, shape: type[Body]) -> Body:
+async def _read(http: HttpRequest, shape: type[Shape]) -> Shape:
     too_large = TooLarge(f"a request may hold at most {format_size(MAX_FILE_BYTES)}")
     if int(http.headers.get("content-length", 0)) > MAX_FILE_BYTES:
         raise too_large
@@ -97,7 +105,8 @@ async def _read(http: HttpRequest, shape: type[Body]) -> Body:
     if len(body) < _SMALL_BODY_BYTES:
         return shape.parse(bytes(body))
     if body.count(b",") > _MANY_VALUES:
-        command = [sys.executable, "-P", "-m", "kvfs.http.screening", shape.__name__]
+        name = f"{shape.__module__}:{shape.__name__}"
+        command = [sys.executable, "-P", "-m", "kvfs.http.screening", name]
         if fault := (await trio.run_process(command, stdin=body, capture_stdout=True)).stdout:
             raise BadInput(fault.decode())
     return await trio.to_thread.run_sync(shape.parse, bytes(body))

@@ -13,7 +13,7 @@ from hypercorn.trio.tcp_server import TCPServer
 from kvfs.conversations.auto import Conversations
 from kvfs.errors import CannotStart, describe
 from kvfs.http.app import Stats, make_app
-from kvfs.http.guard import Guard, is_loopback
+from kvfs.http.guard import Admission, guarded, is_loopback
 from kvfs.models.models import Models
 
 
@@ -26,13 +26,11 @@ class _Connection(TCPServer):
 
 
 class Server:
-    def __init__(self, host: str, port: int, api_key: str | None, *, allow_other: bool) -> None:
+    def __init__(self, port: int, admission: Admission) -> None:
         """Takes the port at once, so that a busy one is known before the model is loaded."""
-        if not (api_key or is_loopback(host)):
+        self._admission, host = admission, admission.host
+        if not (admission.api_key or is_loopback(host)):
             raise CannotStart(f"--host {host} lets other machines in: give an --api-key too")
-        self._host = host
-        self._allow_other = allow_other
-        self._api_key = api_key or None
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._socket = socket.create_server((host, port), family=family, backlog=1024)
@@ -56,10 +54,5 @@ class Server:
         config.graceful_timeout = 1
         config.keep_alive_timeout = 75
         config.errorlog = logging.getLogger("hypercorn")
-        app: Any = Guard(
-            make_app(conversations, models, stats),
-            self._host,
-            self._api_key,
-            allow_other=self._allow_other,
-        )
+        app: Any = guarded(make_app(conversations, models, stats), self._admission)
         await hypercorn.trio.serve(app, config, shutdown_trigger=stop, mode="asgi")

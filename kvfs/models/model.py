@@ -20,8 +20,8 @@ from kvfs.engine.engine import Engine
 from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Mode
 from kvfs.engine.vocabulary import Vocabulary
-from kvfs.errors import KvfsError, describe
-from kvfs.inputs import read_text
+from kvfs.errors import BadInput, KvfsError, describe
+from kvfs.inputs import check, read_text
 from kvfs.models.clocks import Clocks
 from kvfs.models.preset import Preset
 from kvfs.models.prompts import Prompts
@@ -76,6 +76,16 @@ class Model:
     def vocabulary(self) -> Vocabulary:
         """Of a model that has made a prompt."""
         return self._profile.vocabulary
+
+    @cached_property
+    def recommended(self) -> dict[str, Any]:
+        """The options that its file recommends, if they are valid. Of a model that is known."""
+        assert self._profile.facts is not None
+        found: dict[str, Any] = {}
+        for key, value in self._profile.facts.sampling.items():
+            with suppress(BadInput):
+                found |= check(Options, {key: value}, key).model_dump(exclude_unset=True)
+        return found
 
     def recognizes(self, fingerprint: Fingerprint) -> bool:
         return self._profile.recognizes(fingerprint)

@@ -18,10 +18,10 @@ from kvfs.errors import BadInput, TooLong
 from kvfs.files.database import digest
 from kvfs.inputs import read_text
 from kvfs.models.clocks import Clock, Clocks
-from kvfs.models.replying import Offer, ToolUse, guide_for, reply_for
+from kvfs.models.replying import Offer, ToolUse, Wish, guide_for, reply_for
 from kvfs.names import MESSAGES, PROMPT, SYSTEM
 from kvfs.options import Options
-from kvfs.runner.checkpoints import MARGIN
+from kvfs.runner.checkpoints import MARGIN, WIDEST_GAP
 from kvfs.runner.generation import Generation
 from kvfs.runner.job import Request
 from kvfs.store.keys import Chain
@@ -39,6 +39,7 @@ class Reading(NamedTuple):
     chain: Chain
     margin: int = MARGIN
     marks: Sequence[int] = ()
+    opening: int = 0
     clock: Clock | None = None
 
 
@@ -56,10 +57,8 @@ class Prompts:
         conversation = _conversation(name, text)
         clock = self._clock(conversation)
         tokens, settled = self._stem(conversation, clock)
-        marks = self._marks(conversation, clock, tokens)
-        return self.exactly(tokens)._replace(
-            margin=0 if settled else MARGIN, marks=marks, clock=clock
-        )
+        marks, opening = self._landmarks(conversation, clock, tokens)
+        return Reading(self.exactly(tokens).chain, 0 if settled else MARGIN, marks, opening, clock)
 
     def exactly(self, tokens: Tokens) -> Reading:
         self._check_length(tokens)
@@ -70,19 +69,26 @@ class Prompts:
         if name == PROMPT:
             # Tokenized whole, since the ask can change the prompt's last tokens.
             form = self.templates[0].format if self.templates else Format()
-            return self._answering(form, text + question, options, chat=False)
+            return self._answering(form, text + question, options, Wish(), chat=False)
         conversation = _conversation(name, text).then(Message(role="user", content=question))
         kwargs = (conversation.chat_template_kwargs or {}) | options.chat_template_kwargs
         conversation.chat_template_kwargs = kwargs
-        (prompt,) = self._render(conversation, self._clock(conversation))
-        return self._answering(self._template(conversation).format, prompt, options)
+        prompt, wish = self._prompt(conversation, self._clock(conversation), Wish())
+        return self._answering(self._template(conversation).format, prompt, options, wish)
 
-    def chat(self, conversation: Conversation, options: Options, use: ToolUse) -> Request:
+    def chat(self, conversation: Conversation, options: Options, wish: Wish) -> Request:
         clock, template = self._clock(conversation), self._template(conversation)
-        offer = _offer(template, conversation, use)
-        (prompt,) = self._render(conversation, clock)
-        request = self._answering(template.format, prompt, options, offer)
-        return replace(request, marks=self._marks(conversation, clock, request.chain.tokens))
+        offer = _offer(template, conversation, wish.use)
+        prompt, wish = self._prompt(conversation, clock, wish)
+        request = self._answering(template.format, prompt, options, wish, offer)
+        marks, opening = self._landmarks(conversation, clock, request.chain.tokens)
+        return replace(request, marks=marks, opening=opening)
+
+    def count(self, conversation: Conversation, wish: Wish) -> int:
+        """A chat's tokens, whether or not they fit."""
+        _offer(self._template(conversation), conversation, wish.use)
+        prompt, _ = self._prompt(conversation, self._clock(conversation), wish)
+        return len(self._vocabulary.tokenize(prompt, restore))
 
     def completion(self, prompt: str | Tokens, options: Options) -> Request:
         if isinstance(prompt, str):
@@ -92,21 +98,34 @@ class Prompts:
         reply, limit = Reply(stops=options.stop), self._limit(prompt, options)
         return self._request(prompt, Generation(self._vocabulary, options, reply, limit))
 
+    def _prompt(
+        self, conversation: Conversation, clock: Clock | None, wish: Wish
+    ) -> tuple[str, Wish]:
+        template = self._template(conversation)
+        if wish.goes_on:
+            return template.render_unfinished(conversation, clock.time if clock else 0), wish
+        (prompt,) = self._render(conversation, clock)
+        if template.may_reason(conversation):
+            return prompt, wish
+        # Not every template has that switch.
+        return template.format.frame.closed(prompt), wish._replace(most_reasoning=1)
+
     def _answering(
         self,
         form: Format,
         prompt: str,
         options: Options,
+        wish: Wish,
         offer: Offer | None = None,
         *,
         chat: bool = True,
     ) -> Request:
-        if options.grammar is not None and form.frame.is_open(prompt):
-            prompt += form.frame.thought + form.frame.pause  # it leaves no room for reasoning
+        if options.grammar is not None:
+            prompt = form.frame.closed(prompt)  # it leaves no room for reasoning
         tokens = self._tokenize(prompt, escaped=chat)
         limit, guide = self._limit(tokens, options), None
         if chat or form.frame.is_open(prompt):  # or else a plain prompt may be at any point
-            guide = guide_for(form, prompt, options, offer, limit, self._vocabulary)
+            guide = guide_for(form, prompt, options, offer, wish, limit, self._vocabulary)
         reply = reply_for(form, prompt, options, offer)
         return self._request(tokens, Generation(self._vocabulary, options, reply, limit, guide))
 
@@ -121,19 +140,13 @@ class Prompts:
         return min(options.max_tokens, self._context_size - len(tokens))
 
     def _check_length(self, tokens: Tokens, *, answer: bool = False) -> None:
-        if len(tokens) + answer > self._context_size:
-            raise TooLong(
-                f"the prompt has {len(tokens)} tokens and the context holds {self._context_size}"
-                f"{', answer included' if answer else ''}: shorten it, or raise --ctx-size"
-            )
+        if len(tokens) > (most := self._context_size - answer):
+            raise TooLong(len(tokens), most)
 
     def _tokenize(self, text: str, *, escaped: bool = False) -> Tokens:
-        size = self._context_size
-        if len(text) > 16 * size and len(text) > self._vocabulary.longest_piece * size:
-            raise TooLong(
-                f"the prompt has {len(text)} characters, far more than the context's {size} "
-                "tokens: shorten it, or raise --ctx-size"
-            )
+        size, longest = self._context_size, self._vocabulary.longest_piece
+        if len(text) > max(16, longest) * size:
+            raise TooLong(len(text) // longest + 1, size)  # at the least, and not worth counting
         return self._vocabulary.tokenize(text, restore if escaped else None)
 
     def _render(
@@ -165,18 +178,25 @@ class Prompts:
         forms = [self._tokenize(text, escaped=True) for text in texts]
         return reduce(lambda a, b: a[: shared_length(a, b)], forms), len(forms) > 1
 
-    def _marks(self, conversation: Conversation, clock: Clock | None, tokens: Tokens) -> list[int]:
-        """Where the system prompt ends and where the last user turn starts."""
+    def _landmarks(
+        self, conversation: Conversation, clock: Clock | None, tokens: Tokens
+    ) -> tuple[list[int], int]:
+        """Where the first and the last user turn start, and where the opening ends."""
+
+        def end(messages: list[Message]) -> int:
+            if len(messages) == len(conversation.messages):
+                return len(tokens)
+            with suppress(BadInput):
+                if messages or conversation.tools:
+                    stem = self._stem(conversation.with_messages(messages), clock)[0]
+                    return shared_length(stem, tokens)
+            return 0
+
         if not self._profile.layout.checkpointed:
-            return []
+            return [], 0
         turns = [i for i, message in enumerate(conversation.messages) if message.role == "user"]
-        marks = []
-        for turn in sorted({*turns[:1], *turns[-1:]}):
-            if turn or conversation.tools:
-                before = conversation.with_messages(conversation.messages[:turn])
-                with suppress(BadInput):
-                    marks.append(shared_length(self._stem(before, clock)[0], tokens))
-        return marks
+        marks = (end(conversation.messages[:turn]) for turn in sorted({*turns[:1], *turns[-1:]}))
+        return [*filter(None, marks)], end(conversation.opening) if len(tokens) > WIDEST_GAP else 0
 
     def _clock(self, conversation: Conversation) -> Clock | None:
         if not any(template.reads_clock for template in self.templates):
@@ -187,6 +207,8 @@ class Prompts:
 
 def _offer(template: Template, conversation: Conversation, use: ToolUse) -> Offer | None:
     if not conversation.tools:
+        if use.required:
+            raise BadInput("tool_choice asks for a call, but there are no tools", "tool_choice")
         return None
     if template.format.calls is None:
         if use.allowed:
@@ -199,8 +221,8 @@ def _offer(template: Template, conversation: Conversation, use: ToolUse) -> Offe
         return None
     functions = [tool["function"] for tool in conversation.tools]
     schemas = {one["name"]: part(one, "parameters") or {"properties": {}} for one in functions}
-    if use.name is not None and use.name not in schemas:
-        raise BadInput(f"tool_choice: there is no tool named {use.name}")
+    if unknown := [name for name in use.names or () if name not in schemas]:
+        raise BadInput(f"tool_choice: there is no tool named {unknown[0]}", "tool_choice")
     return Offer(schemas, use, template.new_call_id)
 
 

@@ -1,13 +1,14 @@
 """How a prompt's reply is read, and what the sampler holds it to."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Self
 
 from kvfs.chat.format import Format
 from kvfs.chat.grammar import Start, answering, calling, not_calling
 from kvfs.chat.reply import Reply, Tools
 from kvfs.chat.schemas import Schema
 from kvfs.engine.vocabulary import Vocabulary
+from kvfs.errors import BadInput
 from kvfs.guide import Budget, Guide
 from kvfs.options import Options
 
@@ -17,8 +18,25 @@ class ToolUse(NamedTuple):
 
     allowed: bool = True
     required: bool = False
-    name: str | None = None
+    names: Collection[str] | None = None
     several: bool = True
+
+    @classmethod
+    def of(cls, mode: str, several: bool, names: Collection[str] | None = None) -> Self:
+        """`mode` is none, auto or required."""
+        return cls(mode != "none" and names != [], mode == "required", names, several)
+
+    @classmethod
+    def only(cls, name: str) -> Self:
+        return cls.of("required", several=False, names=[name])
+
+
+class Wish(NamedTuple):
+    """What a request wants of a reply, besides its options."""
+
+    use: ToolUse = ToolUse()
+    goes_on: bool = False  # from the last message, which is the assistant's
+    most_reasoning: int | None = None
 
 
 class Offer(NamedTuple):
@@ -41,26 +59,31 @@ def guide_for(
     prompt: str,
     options: Options,
     offer: Offer | None,
+    wish: Wish,
     limit: int,
     vocabulary: Vocabulary,
 ) -> Guide | None:
     """None where a user's grammar governs, or there is nothing to add to a schema."""
     frame, schema, grammars = form.frame, options.json_schema, []
-    start = Start(frame.is_open(prompt), frame.may_think(prompt))
-    required = bool(offer and offer.use.required)
+    start = Start(frame.is_open(prompt), frame.may_think(prompt) and not wish.goes_on, wish.goes_on)
+    required, reasons = wish.use.required, start.is_open or start.may_think
     if options.grammar is not None:
         return None
+    if wish.goes_on and (required or schema is not None):
+        raise BadInput("a reply that goes on from the last message cannot be a schema or a call")
     if offer and offer.use.allowed:
-        tools = {n: one for n, one in offer.schemas.items() if offer.use.name in (None, n)}
+        names = offer.use.names or offer.schemas
+        tools = {name: one for name, one in offer.schemas.items() if name in names}
         must = required or schema is not None  # or else the answer is the schema's
         grammars.append(calling(form, start, tools, required=must, several=offer.use.several))
     elif offer and schema is None:
         grammars.append(not_calling(form, start, offer.schemas))
-    if schema is not None and not required and (grammars or any(start) or frame.says):
+    if schema is not None and not required and (grammars or reasons or frame.says):
         grammars.append(answering(form, start, schema))
+    half = max(limit // 2, 1) if required or schema is not None else None
     budget = None
-    if any(start) and (required or schema is not None):
+    if reasons and (most := min(filter(None, (half, wish.most_reasoning)), default=None)):
         ends = [frame.thought, *(form.triggers if offer else ())]
         closing = vocabulary.continuation(frame.thought)
-        budget = Budget(max(limit // 2, 1), "" if start.is_open else frame.thinks, ends, closing)
-    return Guide(grammars, form.markers, budget) if grammars else None
+        budget = Budget(most, "" if start.is_open else frame.thinks, ends, closing)
+    return Guide(grammars, form.markers, budget) if grammars or budget else None

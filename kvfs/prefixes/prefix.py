@@ -168,7 +168,7 @@ class Prefix:
         for kept in self._kept.values():
             kept.forget_reading()
             if (record := kept.record).source != self.extent:
-                record.error = record.last = record.ids = record.thread = None
+                record.error = record.last = record.ids = record.thread = record.cues = None
 
     def _packed(self) -> bytes:
         return pack_records({name: (k.record, k.claim.stake) for name, k in self._kept.items()})

@@ -26,6 +26,14 @@ class Thread(NamedTuple):
     said: Extent
 
 
+class Cues(NamedTuple):
+    """What else a request may know an /auto conversation by."""
+
+    opening: bytes  # digests
+    tools: bytes | None
+    replies: dict[str, tuple[int, int]]  # by id, the range of messages that each stands for
+
+
 @dataclass(eq=False)
 class Record:
     source: Extent | None = None  # the text that the rest was worked out from
@@ -39,6 +47,7 @@ class Record:
     clock: tuple[bytes, float] | None = None  # an opening, and the time its template sees
     ids: bytes | None = None  # the exact tokens, where a client sent tokens instead of text
     thread: Thread | None = None
+    cues: Cues | None = None
     edition: int = 0  # of the way that a chat becomes tokens
 
     def drop_quoted_ask(self) -> bool:
@@ -65,6 +74,7 @@ def pack_records(records: dict[str, tuple[Record, Stake]]) -> bytes:
             "clock": record.clock,
             "ids": record.ids,
             "thread": record.thread,
+            "cues": record.cues,
             "edition": record.edition,
             "keys": stake.keys,
             "used": stake.used,
@@ -95,6 +105,7 @@ def _unpacked(stored: dict[str, Any]) -> tuple[Record, Stake]:
         clock=stored["clock"],
         ids=stored["ids"],
         thread=thread and Thread(thread[0] and Extent(*thread[0]), Extent(*thread[1])),
+        cues=Cues(*stored["cues"]) if stored.get("cues") else None,
         edition=stored.get("edition", 0),
     )
     return record, Stake(stored["keys"], stored["used"], stored["opening"], stored["branches"])

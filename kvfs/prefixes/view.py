@@ -103,7 +103,8 @@ class View:
 
     def stake_out(self, reading: Reading) -> Request:
         """Hold all of a reading's state, stored or not. Returns the request that completes it."""
-        request = Request(reading.chain, self.claim, margin=reading.margin, marks=reading.marks)
+        chain, margin, marks, opening, _ = reading
+        request = Request(chain, self.claim, margin=margin, marks=marks, opening=opening)
         self.model.runner.stake_out(request)
         return request
 

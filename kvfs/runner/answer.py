@@ -7,6 +7,7 @@ import trio
 from kvfs.bell import Bell
 from kvfs.chat.reply import Part, Reply
 from kvfs.errors import Stopped
+from kvfs.runner.generation import Generation
 from kvfs.runner.job import Job, Request, Usage
 from kvfs.runner.runner import Runner
 
@@ -21,9 +22,13 @@ class Answer:
         self._preparing = trio.CancelScope()
 
     @property
-    def reply(self) -> Reply:
+    def generation(self) -> Generation:
         assert self.job is not None and self.job.generation is not None
-        return self.job.generation.reply
+        return self.job.generation
+
+    @property
+    def reply(self) -> Reply:
+        return self.generation.reply
 
     @property
     def usage(self) -> Usage:

@@ -16,6 +16,9 @@ NEAR = 8
 FIRST_GAP = 256
 # Tomorrow's conversation differs from today's first request within about this much of its end.
 OPENING_SPAN = 1024
+# Other agents and other projects part from an opening anywhere. A long one has 8 wider gaps.
+WIDEST_GAP = 2048
+_OPENING_GAPS = 8
 
 
 class Placement(NamedTuple):
@@ -24,7 +27,7 @@ class Placement(NamedTuple):
 
 
 def most_checkpoints(length: int) -> int:
-    return 16 + 2 * (length // 40_000).bit_length()
+    return 16 + _OPENING_GAPS + 2 * (length // 40_000).bit_length()
 
 
 def ladder(final: int) -> list[int]:
@@ -33,6 +36,18 @@ def ladder(final: int) -> list[int]:
         rungs.append(final)
         final, gap = final - gap, 2 * gap
     return rungs
+
+
+def through_opening(opening: int, stored: Collection[int], resume: int) -> list[int]:
+    """As few positions as keep the gaps in an opening narrow, stored ones where they serve."""
+    gap, found, at = max(WIDEST_GAP, opening // _OPENING_GAPS), [], 0
+    while at + gap < opening:
+        within = [position for position in stored if at < position <= at + gap]
+        if at + gap >= resume:
+            within.append(at + gap)
+        # What lies before `resume` cannot be had any more, and the next comes closest.
+        found.append(at := max(within) if within else min(p for p in (*stored, resume) if p > at))
+    return found
 
 
 def branch_point(parting: int, existing: Collection[int]) -> int:

@@ -23,6 +23,7 @@ class Generation:
         """Checks the options. `limit` is how many tokens it may have."""
         self.reply = reply
         self.tokens: list[int] = []
+        self.reasoning_tokens = 0
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.is_malformed = False  # it ended before its grammar or schema allowed
@@ -55,6 +56,7 @@ class Generation:
     def _take(self, token: int, may_end: bool) -> None:
         reason, piece = None, b""
         self.tokens.append(token)
+        self.reasoning_tokens += self.reply.is_reasoning
         if self._vocabulary.ends_turn(token):
             reason = "stop"
         else:
@@ -65,7 +67,7 @@ class Generation:
                 reason = "length"
         text = self._decoder.decode(piece, final=reason is not None)
         self.reply.feed(text, last=reason is not None, cut=reason == "length")
-        reason = "stop" if (stop := self.reply.has_stopped) else reason
+        reason = "stop" if (stop := self.reply.stopped_at) else reason
         # A stop string may be how a grammar is meant to end.
         if reason == "length" or (stop and self._has_schema):
             self.is_malformed = not may_end

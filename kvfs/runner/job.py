@@ -84,6 +84,7 @@ class Request:
     # How far before the end the final checkpoint stands, and where others are wanted.
     margin: int = MARGIN
     marks: Sequence[int] = ()
+    opening: int = 0  # how many tokens come before a conversation's first reply
     # What to do with the state once it is in the context.
     generation: Generation | None = None
     state_file: str | None = None

@@ -1,4 +1,4 @@
-"""Says where and why reuse stopped."""
+"""Says where a text parts from all that is stored, and why reuse stopped."""
 
 from kvfs.engine.vocabulary import Vocabulary
 from kvfs.runner.checkpoints import NEAR
@@ -15,9 +15,10 @@ def explain(job: Job, plan: Plan, store: Store, vocabulary: Vocabulary) -> Miss 
     if plan.known >= len(job.chain) and not replays:
         return None
     cause = Loss.DAMAGE if job.met_damage else _loss(job, plan, store, replays)
-    text = vocabulary.text(job.chain.tokens[plan.resume : plan.resume + QUOTED_TOKENS])
+    token = plan.known if plan.known < len(job.chain) else plan.resume
+    text = vocabulary.text(job.chain.tokens[token : token + QUOTED_TOKENS])
     plain = Cause.MISSING_CHECKPOINT if replays else Cause.DIFFERENT_TEXT
-    return Miss(plan.resume, text if job.request.quotable else "", str(cause or plain))
+    return Miss(token, text if job.request.quotable else "", str(cause or plain))
 
 
 def _loss(job: Job, plan: Plan, store: Store, replays: bool) -> Loss | None:

@@ -7,7 +7,7 @@ from kvfs.engine.child import Died
 from kvfs.engine.engine import Capture, Engine
 from kvfs.engine.settings import Mode
 from kvfs.errors import OverQuota
-from kvfs.runner.checkpoints import NEAR, Placement, branch_point, place
+from kvfs.runner.checkpoints import NEAR, Placement, branch_point, place, through_opening
 from kvfs.runner.job import Job
 from kvfs.runner.task import Task
 from kvfs.sizes import MIB
@@ -42,6 +42,8 @@ class Saver:
                 claim.add_branch(key)
         anchors = [positions[key] for key in (*claim.opening, *claim.branches) if key in positions]
         laddered = self._engine.layout.mode is not Mode.WHOLE  # there each rung is a whole copy
+        if laddered:
+            anchors[:0] = through_opening(job.request.opening, stored, resume)
         placement = place(
             stored,
             resume,

@@ -54,7 +54,7 @@ def test_a_batch_labels_any_name_and_fails_with_an_item(m):
     assert set(labels().values()) <= {"bug", "feature", "question"}
     assert m.follow(BATCH, {"tickets/0": text(3000)}).returncode != 0
     assert labels().keys() == set(names) - {"0"}
-    assert "0.ask: the prompt has" in m.status("triage")
+    assert "0.ask: prompt is too long" in m.status("triage")
 
 
 def test_make_follows_an_edit_that_cron_has_touched_and_fails_with_a_prefill(m):

@@ -15,7 +15,7 @@ from workload import Client
 
 from harness import model_path, wait_until
 from kvfs.processes import has_ended
-from tests.support import DENSE_AND_HYBRID, flip_byte, snapshot, text
+from tests.support import DENSE_AND_HYBRID, KILLS, flip_byte, snapshot, text
 
 DOCUMENT = text(900)
 RESTARTED = "the engine is started again"
@@ -41,7 +41,7 @@ def variant(path, fields, tensors=()):
 
 
 @pytest.mark.parametrize("model", DENSE_AND_HYBRID)
-def test_100_kills_of_the_engine_under_mixed_load(mount, model):
+def test_kills_of_the_engine_under_mixed_load(mount, model):
     m, rng = mount(model, "-c", 4096, http=True), random.Random(model)
     m.expected_log = RESTARTED
     clients, killing, failures = [Client(f"c{n}", f"{model} {n}", 400) for n in range(3)], True, []
@@ -60,7 +60,7 @@ def test_100_kills_of_the_engine_under_mixed_load(mount, model):
     with ThreadPoolExecutor(len(clients)) as pool, open(m / "notes", "w+") as notes:
         workers, killed = [pool.submit(work, client) for client in clients], None
         try:
-            for number in range(100):
+            for number in range(KILLS):
                 wait_until(lambda: m.stat("engine_pid") not in (None, killed))
                 steps = m.stat("engine_steps")
                 if number % 10:  # the others die while they start
@@ -73,11 +73,11 @@ def test_100_kills_of_the_engine_under_mixed_load(mount, model):
             killing = False
     for worker in workers:
         worker.result()
-    assert (m / "notes").read_text().split() == list(map(str, range(100)))
+    assert (m / "notes").read_text().split() == list(map(str, range(KILLS)))
     assert all("llama.cpp died (Killed)" in failure for failure in failures), failures
     for client in clients:
         client.verify(m.path)
-    assert sum(client.check_answers(m.cold) for client in clients) > 20
+    assert sum(client.check_answers(m.cold) for client in clients) > KILLS // 5
     assert m.stat("corrupt_chunks") == 0
 
 
@@ -131,7 +131,7 @@ def test_a_long_run_of_one_character_is_tokenized(mount, tmp_path, pre_tokenizer
     for character in "a =":
         with pytest.raises(OSError):
             m.write("a", character * 30_000)
-        assert "the prompt has 30000 tokens" in m.status("a")
+        assert "too long: 30000 tokens" in m.status("a")
 
 
 LEFT_RECURSIVE = 'e ::= s e "+" n | n\ns ::= "-"?\nn ::= [0-9]+'

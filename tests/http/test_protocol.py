@@ -85,7 +85,7 @@ def test_what_cannot_be_served_gets_a_400_that_says_so(serve):
         (image, {}, "cannot use a part of type image_url"),
         (HELLO, {"n": 2}, "n=2 is not supported"),
         (HELLO, {"logprobs": True}, "logprobs=True is not supported"),
-        (HELLO, {"tools": tools}, "cannot parse the tool calls"),
+        (HELLO, {"tools": tools}, "does not show how a call"),
         (HELLO, {"tool_choice": "required"}, "there are no tools"),
         (HELLO, {"temperature": -1}, "temperature"),
         ([], {}, "at least one message"),
@@ -151,9 +151,9 @@ def test_a_disconnect_cancels_the_request_and_keeps_finished_chunks(serve, model
     with post(m, json.dumps(body).encode()) as connection:
         wait_until(lambda: m.stat("computed_tokens") > 2000)
         received = b""
-        while stream and b": keep-alive" not in received:
+        while stream and b"data:" not in received:
             received += connection.recv(4096)
-        assert b"data:" not in received
+        assert m.stat("generated_tokens") == 0
     m.settle()
     computed = m.stat("computed_tokens")
     assert computed < 30000

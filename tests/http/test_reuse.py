@@ -270,8 +270,8 @@ def test_a_templates_clock_is_frozen(serve, tmp_path):
 def test_a_template_that_refuses_messages_says_why(serve, tmp_path):
     m = serve("tiny-hybrid", *templates.option(tmp_path, templates.ALTERNATING))
     with pytest.raises(OSError):
-        m.write("a", json.dumps([turn("assistant", "Hi")]), "messages.json")
-    assert "Turns must alternate" in m.status("a")
+        m.write("a", json.dumps([turn("user", "Forbidden")]), "messages.json")
+    assert "That word" in m.status("a")
     asked = [turn("user", text(500))]
     m.write("b", json.dumps(asked), "messages.json")
     assert cached(m.chat(asked)) >= 500
@@ -293,3 +293,13 @@ def test_a_conversation_that_stores_no_chunk_of_its_own_leaves_no_directory(serv
     with httpx.stream("POST", f"{m.url}/v1/chat/completions", json=request):
         wait_until(lambda: os.listdir(m / "auto"))
     wait_until(lambda: os.listdir(m / "auto") == [])
+
+
+def test_a_request_does_not_share_the_engine_with_the_prefill_of_a_finished_turn(serve, tmp_path):
+    rewrites_all = "{{ messages | length }}" + templates.HERMES
+    m = serve("tiny-dense", *templates.option(tmp_path, rewrites_all))
+    m.chat([turn("user", text(8000, 1))], max_tokens=1)
+    wait_until(lambda: m.stat("running_jobs"), every=0.001)
+    before = m.stat("computed_tokens")
+    m.chat([turn("user", text(4000))], max_tokens=1)
+    assert m.stat("computed_tokens") - before < 4000 + 2500

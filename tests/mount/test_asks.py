@@ -132,7 +132,7 @@ def test_an_answer_stops_where_the_context_ends(mount):
     assert len(m.ask("a", "Q:")) == 10
     m.write("a", text(512))
     (m / "a/ask").write_text("Q:")
-    wait_until(lambda: "the context holds 512" in m.status("a"))
+    wait_until(lambda: "> 511 maximum" in m.status("a"))
 
 
 def test_pending_asks_are_limited(mount):

@@ -8,7 +8,7 @@ from tests.support import CUT, fails_with, text
 
 HELLO = [turn("user", "Hello")]
 BAD_SOURCES = [
-    ("prompt", text(3000).encode(), errno.EMSGSIZE, "3000 tokens and the context holds 2048"),
+    ("prompt", text(3000).encode(), errno.EMSGSIZE, "3000 tokens > 2048 maximum"),
     ("prompt", text(2000).encode(), errno.EDQUOT, "the state needs 2.0M"),
     ("prompt", b"caf\xe9", errno.EINVAL, "not UTF-8 (at byte 3)"),
     ("system", "hello".encode("utf-16"), errno.EINVAL, "not UTF-8"),
@@ -129,7 +129,7 @@ def test_an_endless_pipe_fills_neither_memory_nor_the_disk(mount):
         assert "File too large" in m.try_sh(f"yes | head -c 10G > a/{name}", timeout=30).stderr
         assert "File too large" in m.try_sh(f"truncate -s 10G a/{name}").stderr
         assert f"{name}: a file may hold at most 16.0M" in m.status("a")
-    assert m.status("a").startswith("error: the prompt has")
+    assert m.status("a").startswith("error: prompt is too long")
     assert m.memory() - before < 200 * 2**20
     assert (m.cache / "kvfs.db").stat().st_size < 40 * 2**20
     wait_until(lambda: disk_bytes(m.cache) == 0)

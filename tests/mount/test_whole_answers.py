@@ -70,8 +70,8 @@ def test_scripts_that_look_like_copiers_are_answered(mount, tmp_path, command):
             os.wait()'""")
     for name in "installed", "copied", "worker", "exclusive":
         assert m.cold.agrees(DOCUMENT + "Q:", read_answer(m / name / "answer")), name
-    wait_until(lambda: (m / "long/status").exists() and "ask: the prompt has" in m.status("long"))
-    assert m.state("long").startswith("error: the prompt has 2000 tokens")
+    wait_until(lambda: (m / "long/status").exists() and "ask: prompt is too" in m.status("long"))
+    assert m.state("long").startswith("error: prompt is too long: 2000 tokens")
 
 
 def test_an_ask_waits_for_a_slow_source(mount):

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvfs.runner.checkpoints import MARGIN, OPENING_SPAN, branch_point, place, thin
+from kvfs.runner.checkpoints import MARGIN, OPENING_SPAN, branch_point, place, thin, through_opening
 
 
 def prefill(stored, old_length, length, anchors=()):
@@ -38,7 +38,7 @@ def test_growth_keeps_the_bounds_whatever_the_branch_points(length, turns, rng):
         placement = prefill(stored, length, length + turn, anchors)
         stored, length = placement.keep, length + turn
         assert_edits_are_bounded(stored, length)
-        assert len(stored) <= 16
+        assert len(stored) <= 24
         assert turn > 256 or len(placement.write) <= 2
 
 
@@ -65,3 +65,14 @@ def test_thinning_drops_what_the_bound_does_not_need():
 
 def test_whole_sequence_checkpoints_have_no_ladder():
     assert place({100, 2996}, 2996, 9000, 8996, [100], laddered=False) == ({100, 8996}, [8996])
+
+
+@given(st.integers(100, 150_000), st.lists(st.integers(1, 5000), max_size=40))
+def test_gaps_in_an_opening_stay_narrow_as_it_grows_and_cost_at_most_8_checkpoints(opening, turns):
+    stored, length = set(), 0
+    for turn in opening, *turns:
+        anchors = through_opening(opening, stored, max(stored, default=0))
+        stored, length = prefill(stored, length, length + turn, anchors).keep, length + turn
+        gaps = pairwise([0, *sorted(at for at in stored if at < opening), opening])
+        assert max(upper - lower for lower, upper in gaps) <= max(2048, opening // 8)
+        assert len(anchors) <= 8

@@ -96,7 +96,7 @@ class FakeEngine:
     """It serves as its own profile too."""
 
     layout = verdict = Layout(Mode.CHUNKS, chunk_bytes=(0, 1))
-    facts, context_size = Facts("fake", 65536, None, False, None, None), 65536
+    facts, context_size = Facts("fake", 65536, None, False, None, None, {}), 65536
     vocabulary, sequences, is_identified = FakeVocabulary(), 8, True
     pid = notice = failure = None
 

@@ -14,6 +14,12 @@ HERMES = _template(
     "<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}",
     _TOOL_LIST,
 )
+# The same, and it keeps every turn's reasoning.
+REASONED = HERMES.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}",
+)
 QWEN_XML = _template(
     "{{ m.content }}{% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
     "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>\n{{ v }}\n</parameter>\n"
@@ -28,6 +34,7 @@ CLOCK = _template("{{ m.content }}", "{{ strftime_now('%H:%M:%S.%f') }}\n")
 ALTERNATING = _template(
     "{% if m.role != loop.cycle('user', 'assistant') %}"
     "{{ raise_exception('Turns must alternate') }}{% endif %}"
+    "{% if m.content == 'Forbidden' %}{{ raise_exception('That word') }}{% endif %}"
     "{% generation %}{{ m.content }}{% endgeneration %}"
 )
 

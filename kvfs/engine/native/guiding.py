@@ -45,7 +45,7 @@ class Guided:
             return token == self._forced[0]
         if self._matchers and token in self._ends:  # llguidance would validate only the first
             return any(matcher.is_accepting() for matcher in self._matchers)
-        return not self._matchers or any(m.validate_tokens([token]) for m in self._matchers)
+        return self._may_follow([token])
 
     def allowed(self) -> NDArray[np.bool_]:
         if self._forced:
@@ -65,6 +65,10 @@ class Guided:
             if len(self._drawn) >= self._budget.tokens:
                 self._end_reasoning(self._budget)
 
+    def _may_follow(self, tokens: list[int]) -> bool:
+        matchers = self._matchers
+        return not matchers or any(m.validate_tokens(tokens) == len(tokens) for m in matchers)
+
     def _require_a_matcher(self) -> None:
         if self._has_schema and not self._matchers:
             raise Failed("json_schema is too complex to follow")
@@ -75,7 +79,7 @@ class Guided:
             return  # it may be about to begin
         if not text.startswith(opens) or any(_solid(end) in text for end in budget.ends):
             self._budget = None
-        elif any(m.validate_tokens(closing) == len(closing) for m in self._matchers):
+        elif self._may_follow(closing):
             self._budget, self._forced = None, closing
 
 

@@ -11,6 +11,8 @@ from kvfs.engine.native.loading import is_control, load_vocabulary, metadata, pi
 
 # Some pre-tokenizers use std::regex, which recurses for each character of a run.
 STACK_BYTES = 2**30
+_SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
+_SAMPLING |= {key: key for key in ("top_k", "top_p", "min_p")}
 
 
 class Reader:
@@ -24,12 +26,16 @@ class Reader:
         trained = metadata(model, f"{architecture}.context_length")
         original = metadata(model, f"{architecture}.rope.scaling.original_context_length")
         templates = (llama.llama_model_chat_template(model, name) for name in (None, b"tool_use"))
+        chat, tools = (str(source, "utf-8") if source else None for source in templates)
+        advice = {ours: metadata(model, f"general.sampling.{k}") for ours, k in _SAMPLING.items()}
         return Facts(
             architecture,
             int(trained or 0),
             None if original is None else int(original),
             "rope_factors_long.weight" in tensor_sizes(self._files),
-            *(str(source, "utf-8") if source else None for source in templates),
+            chat,
+            tools,
+            {key: value for key, value in advice.items() if value is not None},
         )
 
     def lexicon(self) -> Lexicon:
