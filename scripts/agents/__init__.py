@@ -1,0 +1,1 @@
+"""Real coding agents against kvfs. scripts/try-agents runs it."""
