@@ -116,7 +116,7 @@ class Mender:
             [mends.null_content, mends.string_arguments],
         ):
             for ids in ([], [mends.short_ids], [mends.named_ids]):
-                self._mends = [*base, *form, *ids, mends.named_results]
+                self._mends = [*base, *form, *ids, mends.named_results, mends.results_in_order]
                 if self._passes(sample) and self._links(sample):
                     self.has_calls = True
                     return

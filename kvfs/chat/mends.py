@@ -153,6 +153,17 @@ def one_call_a_turn(messages: Messages) -> Messages:
     return mended
 
 
+def results_in_order(messages: Messages) -> Messages:
+    """Where a template shows no ids, only its place tells which call a result is for."""
+    mended = []
+    for message, results in _with_results(messages) if messages else ():
+        ids = [one.get("id") for one in message.get("tool_calls", ())]
+        if all(one.get("tool_call_id") in ids for one in results):
+            results = sorted(results, key=lambda one: ids.index(one.get("tool_call_id")))
+        mended += [message, *results]
+    return mended
+
+
 def answered(messages: Messages) -> Messages:
     """The last turn's results may be yet to come."""
     mended, turns = [], [*_with_results(messages)]

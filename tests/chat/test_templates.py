@@ -193,3 +193,10 @@ def test_a_schema_that_a_template_cannot_spell_is_shown_as_text(name):
     odd = tool("odd", {"type": "object", "properties": properties})
     odd["function"]["description"] = None
     assert "level" in rendered(name, [QUESTION], [*TOOLS, odd])
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_results_are_read_in_the_order_of_their_calls(name):
+    called = calling(("edit", {}), ("edit", {}))
+    text = rendered(name, [QUESTION, called, *results(called)[::-1]], TOOLS)
+    assert text.index("Donecall00000") < text.index("Donecall00001")
