@@ -11,7 +11,7 @@ import trio
 from kvfs.conversations.chats import Chat
 from kvfs.conversations.exchanges import Exchange, text_exchange
 from kvfs.conversations.recall import Recall
-from kvfs.conversations.threads import Threads
+from kvfs.conversations.threads import Threads, cues_of
 from kvfs.conversations.titles import directory_name
 from kvfs.errors import UNEXPECTED, Failed, KvfsError, Overloaded, Stopped, describe
 from kvfs.files.database import digest
@@ -25,7 +25,6 @@ from kvfs.options import Options
 from kvfs.prefixes.options_file import chosen_model
 from kvfs.prefixes.prefills import Prefill
 from kvfs.prefixes.prefix import Prefix
-from kvfs.prefixes.record import Cues
 from kvfs.prefixes.registry import Prefixes
 from kvfs.prefixes.view import View
 from kvfs.runner.answer import Answer
@@ -155,9 +154,7 @@ class Conversations:
         prefix, thread = self._threads.find(exchange)
         if thread is None:
             return None
-        cues = exchange.cues
-        if cues and prefix and (earlier := prefix.view.record.cues):
-            cues = Cues(cues.opening, cues.tools or earlier.tools, earlier.replies | cues.replies)
+        cues = exchange.cues_after(cues_of(prefix))
         with tree.at_once():
             if prefix is None:
                 name, access = directory_name(exchange.title, auto.children), _FILE
@@ -170,6 +167,8 @@ class Conversations:
             self._name_model(directory, model)
         prefix = self._prefixes.get(directory)
         assert prefix is not None
+        for record in prefix.records:
+            record.cues = None
         prefix.view.record.cues = cues
         self._threads.record(prefix, thread)
         if exchange.conversation:
@@ -236,7 +235,7 @@ class Conversations:
     def _enter(self, directory: Node) -> None:
         """Its prefixes have new paths, which may be in /auto."""
         for prefix in self._prefixes.below(directory):
-            if prefix.in_auto and prefix.view.record.thread:
+            if prefix.in_auto and any(record.thread for record in prefix.records):
                 self._threads.enter(prefix)
 
 

@@ -19,6 +19,8 @@ from kvfs.prefixes.record import Cues
 from kvfs.runner.job import Request
 from kvfs.tokens import as_tokens
 
+_CHAT = b"chat\n"
+
 
 class Exchange(NamedTuple):
     """A request and its reply, if it got one."""
@@ -33,6 +35,25 @@ class Exchange(NamedTuple):
     ids: bytes | None = None
     conversation: Conversation | None = None  # what a chat's source holds
     cues: Cues | None = None
+    follows: str | None = None
+
+    def keeps(self, earlier: Cues | None) -> bool:
+        """Whether it may replace a conversation whose replies have been given ids."""
+        return not (earlier and earlier.replies) or self._promised(earlier) == earlier.promised
+
+    def cues_after(self, earlier: Cues | None) -> Cues | None:
+        if (cues := self.cues) is None:
+            return None
+        if earlier:
+            replies = earlier.replies | cues.replies
+            cues = cues._replace(tools=cues.tools or earlier.tools, replies=replies)
+        return cues._replace(promised=self._promised(cues))
+
+    def _promised(self, by: Cues) -> bytes:
+        if not (self.conversation and self.cues and by.replies):
+            return b""
+        messages = self.conversation.messages[self.cues.own :][: max(by.replies.values())]
+        return digest(to_json(messages, exclude_none=True))
 
 
 class Sent:
@@ -41,7 +62,7 @@ class Sent:
     def __init__(self, chat: Chat) -> None:
         conversation, self._chat = chat.conversation, chat
         asked = conversation.messages[: len(conversation.messages) - chat.wish.goes_on]
-        lines = [b"chat\n", *map(_line, asked)]
+        lines = [_CHAT, *map(_line, asked)]
         self.transcript, self.ends = b"".join(lines), {*accumulate(map(len, lines))}
         self.opening = digest(b"".join(lines[: 1 + len(conversation.opening)]))
         meanings = sorted(map(tool_meaning, conversation.tools or ()))
@@ -56,7 +77,7 @@ class Sent:
             read = _completed(read, reply) if chat.wish.goes_on else read.then(reply)
             transcript += _line(read.messages[-1])
             if chat.reply_id:
-                replies[chat.reply_id] = chat.own_messages, len(read.messages)
+                replies[chat.reply_id] = len(read.messages) - chat.own_messages
         return Exchange(
             MESSAGES,
             to_json(read, indent=2, exclude_none=True) + b"\n",
@@ -65,8 +86,15 @@ class Sent:
             len(self.transcript),
             {*self.ends, len(transcript)},
             conversation=read,
-            cues=Cues(self.opening, self.tools, replies),
+            cues=Cues(self.opening, self.tools, replies, chat.own_messages, b""),
+            follows=chat.follows,
         )
+
+
+def has_reply_at(transcript: bytes, place: int) -> bool:
+    """Or ends there. In plain text, anything may be a reply."""
+    is_chat = transcript.startswith(_CHAT) and place < len(transcript)
+    return not is_chat or transcript.startswith(b'["assistant"', place)
 
 
 def _completed(conversation: Conversation, rest: Message) -> Conversation:

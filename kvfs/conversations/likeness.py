@@ -24,27 +24,31 @@ def tools_as_before(given: Sequence[Tool], before: Sequence[Tool]) -> list[Tool]
 
 def messages_as_before(
     given: Sequence[Message], before: Sequence[Message], tools: Sequence[Tool]
-) -> list[Message]:
-    """With each reply as it was generated, where it has come back equal in meaning."""
+) -> tuple[list[Message], int]:
+    """With each reply as it was generated, as far as the two are one conversation, and how far."""
     schemas = {tool["function"]["name"]: part(tool, "function", "parameters") for tool in tools}
-    messages, ids = [], dict[str | None, str | None]()
+    messages, ids, alike = [], dict[str | None, str | None](), 0
     for number, message in enumerate(given):
+        own = before[number] if alike == number < len(before) else None
+        if own and _is_same(message, own, schemas):
+            alike += 1
+        else:
+            own = None
         if message.role == "assistant":
-            calls, ids = message.tool_calls or (), {}
-            if number < len(before) and _is_same_reply(message, before[number], schemas):
-                message = before[number]
-                ids = {a.id: b.id for a, b in zip(calls, message.tool_calls or (), strict=True)}
-        elif (own := ids.get(message.tool_call_id)) and own != message.tool_call_id:
-            message = message.model_copy(update={"tool_call_id": own})
+            calls = zip(message.tool_calls or (), (own and own.tool_calls) or (), strict=False)
+            message, ids = own or message, {theirs.id: ours.id for theirs, ours in calls}
+        elif (ours := ids.get(message.tool_call_id)) and ours != message.tool_call_id:
+            message = message.model_copy(update={"tool_call_id": ours})
         messages.append(message)
-    return messages
+    return messages, alike
 
 
-def _is_same_reply(given: Message, own: Message, schemas: dict[str, Schema]) -> bool:
+def _is_same(given: Message, own: Message, schemas: dict[str, Schema]) -> bool:
     """Many clients have no place for reasoning, so its absence says nothing."""
     calls, own_calls = given.tool_calls or (), own.tool_calls or ()
     return (
-        (given.role, given.name, len(calls)) == (own.role, own.name, len(own_calls))
+        (given.role, len(calls)) == (own.role, len(own_calls))
+        and (given.name == own.name or given.role == "tool")
         and given.content.strip() == own.content.strip()
         and (given.reasoning_content or "").strip() in ("", (own.reasoning_content or "").strip())
         and all(

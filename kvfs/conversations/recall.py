@@ -10,7 +10,7 @@ from kvfs.chat.messages import Conversation, read_conversation
 from kvfs.conversations.chats import Chat, tidied
 from kvfs.conversations.exchanges import Sent
 from kvfs.conversations.likeness import messages_as_before, tools_as_before
-from kvfs.conversations.threads import Threads
+from kvfs.conversations.threads import Threads, cues_of
 from kvfs.errors import BadInput, Forgotten
 from kvfs.files.tree import Tree
 from kvfs.inputs import read_text
@@ -36,38 +36,41 @@ class Recall:
         if chat.follows:
             chat = await self._with_history(chat, chat.follows)
         given = tidied(chat.conversation)
-        sent, threads = Sent(chat := replace(chat, conversation=given)), self._threads
-        before = None
-        if len(given.opening) < len(given.messages) - chat.wish.goes_on:
-            before = await self._conversation(threads.continued_by(sent))
-            if before and before.tools and not (given.tools or chat.wish.use.required):
+        dropped = len(chat.conversation.messages) - len(given.messages)
+        chat = replace(chat, conversation=given, own_messages=max(chat.own_messages - dropped, 0))
+        sent, threads = Sent(chat), self._threads
+        before, finished = None, len(given.messages) - chat.wish.goes_on
+        if len(given.opening) < finished:
+            before = await self._conversation(
+                threads.continued_by(sent) or threads.latest(lambda c: c.opening == sent.opening)
+            )
+        if before:
+            given.messages, alike = messages_as_before(
+                given.messages, before.messages[:finished], given.tools or before.tools or ()
+            )
+            goes_on = alike > len(given.opening) and alike >= len(before.messages) - 1
+            if goes_on and before.tools and not (given.tools or chat.wish.use.required):
                 # A request for a summary has no tools, but their text begins all that is cached.
                 given.tools = before.tools
                 chat = replace(chat, wish=chat.wish._replace(use=ToolUse(allowed=False)))
-            before = before or await self._conversation(
-                threads.latest(lambda cues: cues.opening == sent.opening)
-            )
-        if before:
-            finished = before.messages[: len(given.messages) - chat.wish.goes_on]
-            given.messages = messages_as_before(given.messages, finished, given.tools or ())
         if given.tools and sent.tools:
-            before = before or await self._conversation(
-                threads.latest(lambda cues: cues.tools == sent.tools)
-            )
+            if not (before and before.tools):
+                before = await self._conversation(threads.latest(lambda c: c.tools == sent.tools))
             given.tools = tools_as_before(given.tools, (before and before.tools) or ())
         return sent, chat
 
     async def _with_history(self, chat: Chat, reply_id: str) -> Chat:
         prefix = self._threads.latest(lambda cues: reply_id in cues.replies)
-        cues = prefix and prefix.view.record.cues
+        cues = cues_of(prefix)
         if not (cues and (before := await self._conversation(prefix))):
             raise Forgotten(
                 f"previous_response_id: {reply_id!r:.80} is not found in /auto: send the whole "
                 "conversation",
                 "previous_response_id",
             )
-        (first, end), own, given = cues.replies[reply_id], chat.own_messages, chat.conversation
-        messages = [*given.messages[:own], *before.messages[first:end], *given.messages[own:]]
+        own, given = chat.own_messages, chat.conversation
+        history = before.messages[cues.own :][: cues.replies[reply_id]]
+        messages = [*given.messages[:own], *history, *given.messages[own:]]
         return replace(chat, conversation=given.with_messages(messages))
 
     async def _conversation(self, prefix: Prefix | None) -> Conversation | None:

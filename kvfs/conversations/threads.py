@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import xxhash
 
-from kvfs.conversations.exchanges import Exchange, Sent
+from kvfs.conversations.exchanges import Exchange, Sent, has_reply_at
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.record import Cues, Extent, Thread
 
@@ -29,7 +29,7 @@ class Threads:
         for index, extent in self._entries(prefix):
             index[extent] = prefix
         self._cues.pop(prefix, None)
-        if cues := prefix.view.record.cues:
+        if cues := cues_of(prefix):
             self._cues[prefix] = cues
 
     def forget(self, prefix: Prefix) -> None:
@@ -45,12 +45,12 @@ class Threads:
 
     def latest(self, matches: Callable[[Cues], bool]) -> Prefix | None:
         found = [prefix for prefix, cues in self._cues.items() if matches(cues)]
-        held = (p for p in reversed(found) if p.view.record.cues is self._cues[p])
+        held = (p for p in reversed(found) if cues_of(p) is self._cues[p])
         return next(filter(self._open_to, held), None)
 
     def continued_by(self, sent: Sent) -> Prefix | None:
         starts = _extents(sent.transcript, sent.ends)
-        threads = self._threads(starts)
+        threads = self._threads(starts, sent.transcript)
         return max(threads, key=lambda prefix: _shared(threads[prefix], starts), default=None)
 
     def find(self, exchange: Exchange) -> tuple[Prefix | None, Thread | None]:
@@ -60,7 +60,10 @@ class Threads:
         """
         starts = _extents(exchange.transcript, self._sizes(exchange))
         asked, said = starts[exchange.asked], starts[len(exchange.transcript)]
-        threads = self._threads(starts)
+        if (prefix := self._followed(exchange)) is not None:
+            return prefix, Thread(asked, said)
+        threads = self._threads(starts, exchange.transcript)
+        threads = {p: thread for p, thread in threads.items() if exchange.keeps(cues_of(p))}
         repeats = [prefix for prefix, thread in threads.items() if thread.asked == asked]
 
         def continued(thread: Thread) -> int:
@@ -78,13 +81,24 @@ class Threads:
         follows = best is not None and continued(threads[best])
         return best if follows else None, Thread(None if rivals else asked, said)
 
-    def _threads(self, starts: dict[int, Extent]) -> dict[Prefix, Thread]:
+    def _followed(self, exchange: Exchange) -> Prefix | None:
+        """The conversation whose last reply it names, whatever its instructions are now."""
+
+        def ends_with_it(cues: Cues) -> bool:
+            count = cues.replies.get(exchange.follows or "")
+            return count is not None and count == max(cues.replies.values())
+
+        prefix = self.latest(ends_with_it) if exchange.follows else None
+        return prefix if prefix and exchange.keeps(cues_of(prefix)) else None
+
+    def _threads(self, starts: dict[int, Extent], transcript: bytes) -> dict[Prefix, Thread]:
         found = (index.get(start) for index in self._indexes for start in starts.values())
         return {
             prefix: thread
             for prefix in filter(None, found)
             if (thread := prefix.view.record.thread)
-            and _shared(thread, starts)
+            and (shared := _shared(thread, starts))
+            and (shared == thread.said.size or has_reply_at(transcript, shared))
             and self._open_to(prefix)
         }
 
@@ -98,6 +112,11 @@ class Threads:
             return exchange.ends
         known = {extent.size for index in self._indexes for extent in index}
         return {exchange.asked, len(exchange.transcript), *(n for n in known if n in exchange.ends)}
+
+
+def cues_of(prefix: Prefix | None) -> Cues | None:
+    """They hold for its text, whichever model or template has read that."""
+    return next(filter(None, (record.cues for record in prefix.records)), None) if prefix else None
 
 
 def _shared(thread: Thread, starts: dict[int, Extent]) -> int:

@@ -31,7 +31,10 @@ class Cues(NamedTuple):
 
     opening: bytes  # digests
     tools: bytes | None
-    replies: dict[str, tuple[int, int]]  # by id, the range of messages that each stands for
+    # A reply's id stands for so many of the messages after the first `own`.
+    replies: dict[str, int]
+    own: int
+    promised: bytes  # the digest of all the messages that they stand for
 
 
 @dataclass(eq=False)

@@ -179,3 +179,15 @@ def test_the_first_prompt_to_part_inside_an_opening_replays_little(serve, length
         (directory,) = (m / "auto").glob(f"sub-{shared}-*")
         miss = m.last(directory)["miss"]
         assert (miss["token"], miss["text"][0]) == (len("_system\n") + shared, "#")
+
+
+def test_nothing_of_one_conversation_reaches_another_that_opens_alike(agent):
+    example = [turn("user", "An example"), turn("assistant", "Its answer")]
+    message = agent.chat([*example, turn("user", "Mine")], tools=TOOLS, **SCRIPT).choices[0].message
+    agent.chat([*example, turn("user", "Yours"), *returned(message)], tools=TOOLS)
+    assert "Carefully" not in shown(agent)
+    agent.chat([*example, turn("user", "Theirs")])
+    assert "edit" not in shown(agent)
+    agent.chat(ASKED, tools=TOOLS)
+    agent.chat([*ASKED, turn("assistant", "Another reply"), turn("user", "And?")])
+    assert "edit" not in shown(agent)

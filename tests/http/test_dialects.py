@@ -297,3 +297,27 @@ def test_minutes_of_pings_are_broken_by_a_delta_that_ends_nothing():
     waits = int(300 / KEEP_ALIVE_SECONDS)
     (delta,) = [e for _ in range(waits) for e in writer.wait() if e["type"] != "ping"]
     assert anthropic.types.RawMessageDeltaEvent(**delta).delta.stop_reason is None
+
+
+def test_a_response_stands_for_its_own_messages_whatever_else_arrives(agent, tmp_path):
+    def ask(words, reply, after=None, **more):
+        request = body("responses", grammar=exactly(reply), max_tokens=99, **more)
+        request |= {"input": words, "previous_response_id": after}
+        return agent.post("responses", request).raise_for_status().json()["id"]
+
+    first = ask("Hi", "Hello Ann", instructions="x-anthropic-billing-header: a=b;")
+    ask([turn("user", "Hi"), turn("user", "Other")], "No")
+    ask(
+        [turn("user", "Hi"), turn("assistant", "A"), turn("assistant", "B"), turn("user", "C")],
+        "No",
+    )
+    assert "A\n\nB" in shown(agent)
+    second = ask("More", "Yes", first, instructions="Rules")
+    ask([turn("user", "More"), turn("user", "Other")], "No", first, instructions="Rules")
+    agent.options += map(str, templates.option(tmp_path, templates.HERMES))
+    agent.restart()
+    ask("Last", "Bye", second)
+    texts = "Hi", "Hello Ann", "More", "Yes", "Last", "Bye"
+    roles = ["user", "assistant"] * 3
+    assert shown(agent).startswith(chatml([*map(turn, roles, texts)], generation_prompt=False))
+    assert len(list((agent / "auto").glob("hi-*"))) == 1

@@ -189,7 +189,10 @@ def _joined(messages: list[_Message]) -> Iterator[_Message]:
     """Several of the assistant's in a row are one turn."""
     for role, row in groupby(messages, lambda message: message.role):
         if role == "assistant":
-            blocks = [block for message in row for block in message.content]
+            blocks: list[_Block] = []
+            for message in row:
+                apart = any(b.text for b in blocks) and any(b.text for b in message.content)
+                blocks += [_Block(type="text", text="\n\n")] * apart + message.content
             yield _Message.model_construct(role=role, content=blocks)
         else:
             yield from row

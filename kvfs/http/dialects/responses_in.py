@@ -30,6 +30,7 @@ _SERVERS_WORK = [
     f"{tool}_call" for tool in ("web_search", "file_search", "code_interpreter", "mcp")
 ]
 _SERVERS_WORK += ["image_generation_call", "mcp_list_tools", "compaction"]
+_SERVERS_WORK += ["tool_search_call", "tool_search_output"]
 _ITEMS: dict[str, list[str]] = {
     "message": ["role", "content"],
     "reasoning": [],
@@ -73,7 +74,7 @@ class _Item(Wire):
 
     @property
     def is_assistants(self) -> bool:
-        return self.role == "assistant" and not self.type.endswith("_output")
+        return self.role == "assistant" and not self.type.endswith("_call_output")
 
 
 class _Choice(Wire):
@@ -159,8 +160,9 @@ def _turns(items: list[_Item]) -> Iterator[Said]:
 
 def _reply(items: list[_Item]) -> Said:
     parts, thoughts, calls = list[Json](), list[str](), list[ToolCall]()
-    for item in items:
+    for earlier, item in zip([None, *items], items, strict=False):
         if item.type == "message":
+            parts += [text_part("\n\n")] if earlier and earlier.type == "message" else []
             parts += _parts(item.content)
         elif item.type == "reasoning":
             thoughts.append("\n\n".join(part.text for part in item.content or item.summary))
