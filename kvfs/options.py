@@ -33,6 +33,7 @@ class Options(BaseModel):
     stop: Stops = []
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
+    draft: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="before")

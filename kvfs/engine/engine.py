@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import trio
 
 from kvfs.engine.child import Child, Died
+from kvfs.engine.cores import usable_cores
 from kvfs.engine.offload import Survey, layer_counts, layer_sizes
 from kvfs.engine.profile import Profile
 from kvfs.engine.settings import ALL_LAYERS, Layout, Mode, sequence_count
@@ -127,7 +128,7 @@ class Engine:
             survey = self.worker.survey(self.settings)
             if self._profile.verdict is None:
                 self._profile.keep_verdict(self._with_weights(survey, self._probe))
-            self._with_weights(survey, lambda: self.worker.open(self.layout.mode))
+            self._with_weights(survey, self._open)
         except (KvfsError, OSError) as error:
             self.failure = describe(error)
             self._end()
@@ -162,6 +163,17 @@ class Engine:
             self.worker.load(replace(self.settings, n_gpu_layers=layers, ctx_size=size), self._disk)
             self._profile.weights.verify()  # from here on, the child watches them
             self._layers = layers
+
+    def _open(self) -> None:
+        if (devices := self.worker.open(self.layout)) is not None:
+            settings = self.settings
+            setup: list[object] = [*devices, settings.threads or usable_cores(), self._layers]
+            setup += [
+                settings.overrides,
+                settings.tensor_split,
+                self.layout.snapshots(settings.parallel),
+            ]
+            self._profile.keep_costs(setup, self.worker.adopt(self._profile.costs(setup)))
 
     def _probe(self) -> Layout:
         """Cutting state into chunks aborts llama.cpp on some kinds of memory."""

@@ -47,6 +47,7 @@ class Sampling:
     logit_bias: dict[int, float]
     grammar: str | None
     json_schema: dict[str, Any] | None
+    draft: bool
     guide: Guide | None = None
 
 
@@ -54,7 +55,9 @@ class Resumption(NamedTuple):
     """All that a new engine needs to go on with a generation."""
 
     sampling: Sampling
-    tokens: Sequence[int]
+    limit: int
+    tokens: Sequence[int]  # those generated so far
+    history: "Tokens"  # the prompt, and then those
 
 
 class Span(NamedTuple):
@@ -63,7 +66,7 @@ class Span(NamedTuple):
     sequence: int
     start: int
     tokens: "Tokens | list[int]"
-    wants_logits: bool
+    rows: int  # how many of the last ones need logits
 
 
 class Drawn(NamedTuple):
@@ -71,9 +74,19 @@ class Drawn(NamedTuple):
     may_end: bool  # whether the text so far is whole by its grammar or schema
 
 
+@dataclass
+class Drew:
+    """What one generation got. All of its tokens but the last are in the context."""
+
+    tokens: list[Drawn | KvfsError]
+    drafted: int = 0
+    accepted: int = 0
+
+
 class Decoded(NamedTuple):
-    rounds: list[list[Drawn | KvfsError]]  # a draw that fails ends its own generation alone
+    drew: list[Drew]
     seconds: float
+    steps: int = 1
 
 
 class NoRoom(Exception):

@@ -1,6 +1,6 @@
 """What is known of a model without loading it, and finding that out. Methods that learn block.
 
-The memo keeps what is slow to find out between mounts: facts, hashes and the probe's verdicts.
+The memo keeps what is slow to find out between mounts: facts, hashes, verdicts and costs.
 """
 
 import json
@@ -11,6 +11,7 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
+from kvfs.engine.costs import Costs
 from kvfs.engine.facts import Facts
 from kvfs.engine.settings import Layout, Mode, Settings
 from kvfs.engine.vocabulary import Helper, Vocabulary
@@ -78,6 +79,14 @@ class Profile:
         self._memo[self._shape] = asdict(layout)
         self.verdict = layout
 
+    def costs(self, setup: list[object]) -> Costs | None:
+        """`setup` is all that they depend on besides the model and the shape of its state."""
+        known = self._memo.get(self._costs_key(setup))
+        return Costs(**known) if known else None
+
+    def keep_costs(self, setup: list[object], costs: Costs) -> None:
+        self._memo[self._costs_key(setup)] = asdict(costs)
+
     def dismiss_helpers(self) -> None:
         """Those that are idle. They start again when they are needed."""
         for helper in self._helpers:
@@ -86,6 +95,9 @@ class Profile:
     def close(self) -> None:
         for helper in self._helpers:
             helper.close()
+
+    def _costs_key(self, setup: list[object]) -> str:
+        return f"costs {self._shape} {json.dumps(setup)}"
 
     def _learn(self, *, hashing: bool) -> None:
         model_files(self.settings.model)

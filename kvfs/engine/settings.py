@@ -13,6 +13,8 @@ LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "di
 ALL_LAYERS = -1
 DEFAULT_MAX_CONTEXT = 32768
 BATCH_TOKENS = 512
+# To take tokens back, a recurrent layer keeps a copy of its state for each, in every sequence.
+_MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 7, 2**30
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,16 @@ class Layout:
         tokens = min(position, self.window) if self.mode is Mode.CHECKPOINTS else position
         return self.checkpoint_bytes[0] + self.checkpoint_bytes[1] * tokens
 
+    def snapshots(self, parallel: int) -> int:
+        if self.mode is not Mode.CHECKPOINTS:
+            return 0
+        return min(_SNAPSHOT_BYTES // self._snapshot_size(parallel), _MOST_SNAPSHOTS)
+
     def context_bytes(self, size: int, parallel: int) -> int:
         """About what a context takes, with its scratch sequence."""
         checkpoints = sequence_count(self.mode, parallel) + (self.mode is Mode.CHECKPOINTS)
-        return self.chunk_size(size) + self.checkpointed * checkpoints * self.checkpoint_size(size)
+        state = self.chunk_size(size) + self.checkpointed * checkpoints * self.checkpoint_size(size)
+        return state + self.snapshots(parallel) * self._snapshot_size(parallel)
+
+    def _snapshot_size(self, parallel: int) -> int:
+        return max(self.checkpoint_bytes[0], 1) * (sequence_count(self.mode, parallel) + 1)

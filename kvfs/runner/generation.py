@@ -9,6 +9,7 @@ from kvfs.engine.vocabulary import Vocabulary
 from kvfs.errors import KvfsError
 from kvfs.guide import Guide
 from kvfs.options import Options
+from kvfs.tokens import Tokens
 
 
 class Generation:
@@ -29,7 +30,7 @@ class Generation:
         self.is_malformed = False  # it ended before its grammar or schema allowed
         names = (field.name for field in fields(Sampling) if field.name != "guide")
         vocabulary.check(sampling := Sampling(*(getattr(options, name) for name in names)))
-        self.resumption = Resumption(replace(sampling, guide=guide), self.tokens)
+        self.sampling = replace(sampling, guide=guide)
         self._has_schema = options.json_schema is not None
         self._vocabulary = vocabulary
         self._limit = limit
@@ -38,14 +39,15 @@ class Generation:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
-    def unchecked(self) -> int:
-        """How many tokens may be drawn unseen. Any might complete a stop string."""
-        return 1 if self._stops else self._limit - len(self.tokens)
+    def is_watched(self) -> bool:
+        """Whether any step might end it in a way that the engine cannot see."""
+        return bool(self._stops)
+
+    def resumption(self, history: Tokens) -> Resumption:
+        return Resumption(self.sampling, self._limit, self.tokens, history)
 
     def advance(self, drawn: Drawn | KvfsError) -> None:
         """A failure here ends this answer alone, since the context is none the worse for it."""
-        if self.finish_reason:
-            return
         try:
             if isinstance(drawn, KvfsError):
                 raise drawn

@@ -34,6 +34,8 @@ class Usage:
     reused_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     waited_steps: int = 0
     seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -55,6 +57,8 @@ class Usage:
             "reused_tokens": self.reused_tokens,
             "computed_tokens": self.computed_tokens,
             "generated_tokens": self.generated_tokens,
+            "drafted_tokens": self.drafted_tokens,
+            "accepted_tokens": self.accepted_tokens,
             "waited_steps": self.waited_steps,
             "seconds": self.seconds,
             "decode_seconds": self.decode_seconds,
@@ -68,6 +72,8 @@ class RunnerCounts:
     computed_tokens: int = 0
     reused_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     restored_tokens: int = 0
     engine_steps: int = 0
     decode_seconds: float = 0.0

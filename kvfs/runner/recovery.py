@@ -83,6 +83,6 @@ def _verdict(task: Task, error: Exception) -> Failed:
     generation, cause = task.job.generation, describe(error)
     if isinstance(error, Died) and error.overran:
         return Failed("the grammar takes too long to follow: make it less ambiguous")
-    if generation and generation.resumption.sampling.grammar:
+    if generation and generation.sampling.grammar:
         cause += ", perhaps on its grammar"
     return Failed(f"the engine failed twice on this request: {cause}")

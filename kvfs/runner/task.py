@@ -27,6 +27,7 @@ class Task:
     partings: set[int] = field(default_factory=set)  # where waiting tasks part from this one
     error: Exception | None = None
     done: trio.Event = field(default_factory=trio.Event)
+    surplus: list[int] = field(default_factory=list)  # drawn with a draft, after a stop string
     writes: int = 0
     winding_down: bool = False
 
@@ -47,7 +48,7 @@ class Task:
         prompt = self.job.chain.tokens[: self.goal]
         if self.job.generation is None or self.goal < len(self.job.chain):
             return prompt
-        return np.concatenate([prompt, as_tokens(self.job.generation.tokens)])
+        return np.concatenate([prompt, as_tokens(self.job.generation.tokens + self.surplus)])
 
     @property
     def unread(self) -> int:

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import model_path
-from kvfs.engine.native.batch import padding
 from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Mode, Settings
 from kvfs.engine.weights import split_names
@@ -28,11 +27,6 @@ def test_tokenizing_by_segments_equals_llama_cpps_own(vocabulary, cold, text):
 def test_the_fallback_model_really_aborts_when_it_is_chunked(tmp_path):
     with started("tiny-indexed", tmp_path) as engine:
         assert (engine.layout.mode, engine.starts) == (Mode.WHOLE, 2)
-
-
-def test_a_batch_is_padded_only_where_attention_outweighs_the_extra_tokens():
-    assert [padding(count, 1.3) for count in (8, 40, 63, 64, 100)] == [0, 24, 1, 0, 0]
-    assert padding(40, 0.05) == 0
 
 
 def test_any_part_of_a_split_model_names_them_all():

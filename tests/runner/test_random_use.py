@@ -7,6 +7,7 @@ import math
 import random
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from unittest.mock import ANY, patch
 
 import numpy as np
@@ -18,7 +19,9 @@ from harness import model_path
 from kvfs.daemon.wiring import wire_models
 from kvfs.engine.engine import Engine
 from kvfs.engine.native.context import Context
+from kvfs.engine.native.generating import Writer
 from kvfs.engine.native.sampler import Sampler
+from kvfs.engine.native.worker import Worker
 from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Settings
 from kvfs.models.preset import Preset
@@ -31,7 +34,7 @@ from kvfs.store.disk import Disk
 from kvfs.store.store import Store
 from kvfs.tokens import as_tokens
 from tests.support import CHECKPOINTED, SEEDS, TINY
-from tests.support.engines import InThisProcess, started
+from tests.support.engines import CHEAP_BATCHES, InThisProcess, started
 
 CONTEXT, LONGEST = 1536, 1200
 
@@ -53,7 +56,7 @@ class World:
         self.texts = {}
         self.held = {}
         self.asked = []
-        self.discarded = self.starts = self.restored = 0
+        self.discarded = self.starts = self.restored = self.drafted = self.accepted = 0
 
     async def one_mount(self, steps):
         disk, parts = Disk(self.root), []
@@ -79,6 +82,8 @@ class World:
         self.discarded += store.counts.corrupt_chunks
         self.starts += models.counts()["engine_starts"]
         self.restored += models.counts()["restored_tokens"]
+        self.drafted += models.counts()["drafted_tokens"]
+        self.accepted += models.counts()["accepted_tokens"]
 
     def noise(self, most):
         return [self.rng.randrange(32, 127) for _ in range(self.rng.randint(1, most))]
@@ -123,20 +128,31 @@ class World:
     async def ask_at_once(self):
         async with trio.open_nursery() as nursery:
             for _ in range(self.rng.randint(1, 4) if self.texts else 0):
-                nursery.start_soon(self.ask, self.texts[self.pick()] + self.noise(70))
+                # Half go on from a reply, whose sequence may just have taken a draft back.
+                replies = [prompt + reply for _, prompt, reply, _ in self.asked[-3:]]
+                start = self.rng.choice([self.texts[self.pick()], self.rng.choice(replies or [[]])])
+                nursery.start_soon(self.ask, start[:LONGEST] + self.noise(70))
 
     async def ask(self, prompt):
-        tokens, seen = as_tokens(prompt), self.seen[number := len(self.seen)]
+        """A grammar has the model copy from its prompt, with a slip, so that drafts fail too."""
+        seen, start = self.seen[number := len(self.seen)], self.rng.randrange(len(prompt))
+        reply = prompt[start : start + self.rng.randint(1, 14)] + self.noise(1)
+        reply += prompt[start:][len(reply) :][:6]
+        stop = [chr(self.rng.choice(reply))] if number % 4 == 0 else []
+        grammar = "root ::= " + " ".join(f"<[{token}]>" for token in reply)
+        options = Options(max_tokens=len(reply), seed=number, grammar=grammar, stop=stop)
         model = self.rng.choice(self.models)
-        request = (await model.prompts()).completion(tokens, Options(max_tokens=5, seed=number))
+        request = (await model.prompts()).completion(as_tokens(prompt), options)
         await model.runner.submit(request).wait()
-        self.asked.append((self.cold(model.name), prompt, request.generation.tokens, seen))
+        generated = request.generation.tokens
+        assert generated == reply[: reply.index(ord(stop[0])) + 1 if stop else None]
+        self.asked.append((self.cold(model.name), prompt, generated, seen))
 
     def compare(self):
         for cold, prompt, generated, seen in self.asked:
-            assert len(seen) == 5
+            assert len(seen) >= len(generated)
             expected = cold.logits(prompt)
-            for token, logits in zip(generated, seen, strict=True):
+            for token, logits in zip(generated, seen, strict=False):
                 if (error := np.abs(logits - expected).max()) > TOLERANCE:
                     raise WrongLogits(f"off by {error} after {len(prompt)} tokens")
                 expected = cold.decode([token])
@@ -157,9 +173,17 @@ def use(root, names, cold, seed, mounts=3):
             self.seen.append(logits.copy())
             return super().sample(logits)
 
+    def adopt(worker, costs):
+        """Drafts are cheap, and a tile is cheaper than 20 tokens, so that both are used often."""
+        fixed, sizes = [*CHEAP_BATCHES.fixed[:-1], 1.5], CHEAP_BATCHES.sizes
+        sizes = [size for size in sizes if size <= worker._context.most_back + 1]
+        worker._context.costs = replace(CHEAP_BATCHES, sizes=sizes, fixed=fixed)
+        return worker._context.costs
+
     with (
         patch("kvfs.engine.engine.Child", InThisProcess),
-        patch("kvfs.engine.native.worker.Sampler", Watched),
+        patch("kvfs.engine.native.generating.Sampler", Watched),
+        patch.object(Worker, "adopt", adopt),
     ):
         for _ in range(mounts):
             trio.run(world.one_mount, 12)
@@ -172,7 +196,11 @@ def use(root, names, cold, seed, mounts=3):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("model", TINY)
 def test_logits_match_a_cold_run_at_every_step(tmp_path, cold, model, seed):
-    use(tmp_path, [model], cold, f"{model} {seed}")
+    world = use(tmp_path, [model], cold, f"{model} {seed}")
+    if model in ("tiny-recurrent", "tiny-indexed"):
+        assert world.drafted == 0
+    else:
+        assert world.drafted - 50 > world.accepted > 50
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -187,5 +215,26 @@ def test_the_comparison_fails_when_checkpoints_are_skipped(tmp_path, cold, model
     monkeypatch.setattr(Context, "load_checkpoint", lambda *arguments: None)
     # Or the check of a restored sequence's length would notice, and have it recomputed.
     monkeypatch.setattr(Context, "length", lambda *arguments: ANY)
+    with pytest.raises(WrongLogits):
+        use(tmp_path, [model], cold, model, mounts=1)
+
+
+@pytest.mark.parametrize("model", ["tiny-dense", "tiny-swa", "tiny-hybrid"])
+def test_the_comparison_fails_when_a_rejected_token_is_left(tmp_path, cold, model, monkeypatch):
+    """The answer goes on after it, since llama.cpp would notice two tokens in one place."""
+    draw = Writer.draw
+
+    def leave_one(writer, rows, draft=()):
+        context, take_back = writer._context, writer._context.take_back
+
+        def all_but_one(sequence, length):
+            writer.depth += 1
+            if context.length(sequence) > length + 1:
+                take_back(sequence, length + 1)
+
+        with patch.object(context, "take_back", all_but_one):
+            draw(writer, rows, draft)
+
+    monkeypatch.setattr(Writer, "draw", leave_one)
     with pytest.raises(WrongLogits):
         use(tmp_path, [model], cold, model, mounts=1)

@@ -7,12 +7,16 @@ import trio
 
 from harness import model_path
 from kvfs.engine.child import Child
+from kvfs.engine.costs import SIZES, Costs
 from kvfs.engine.engine import Engine
 from kvfs.engine.native.library import llama
 from kvfs.engine.native.worker import Worker
 from kvfs.engine.profile import Profile
 from kvfs.engine.settings import Settings
 from kvfs.store.disk import Disk
+
+# As on a GPU, where each token of a batch adds 3%.
+CHEAP_BATCHES = Costs([*SIZES], [1 + 0.03 * (size - 1) for size in SIZES], [0] * len(SIZES), 0)
 
 
 class InThisProcess(Child):

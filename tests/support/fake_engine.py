@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import trio
 
 from kvfs.engine.facts import Facts
-from kvfs.engine.messages import Decoded, Drawn
+from kvfs.engine.messages import Decoded, Drawn, Drew, Span
 from kvfs.engine.settings import Layout, Mode, Settings
 from kvfs.store.blob import write_blob
 from kvfs.store.keys import Fingerprint
@@ -63,18 +63,22 @@ class FakeWorker:
         self.decoded = 0
         self.before_decode = lambda spans: None  # where a test can put a fault
 
-    def decode(self, spans, resumes):
+    def decode(self, span, resumes):
+        return self._decode([span])
+
+    def generate(self, sequences, one_step):
+        cells = ((sequence, self.cells[sequence]) for sequence in sequences)
+        return self._decode([Span(n, len(held), [_next_token(held)], 1) for n, held in cells])
+
+    def _decode(self, spans):
         self.before_decode(spans)
-        drawn = []
-        for sequence, start, tokens, wants_logits in spans:
+        drew = []
+        for sequence, start, tokens, rows in spans:
             assert start == len(self.cells[sequence])
             self.cells[sequence] += bytes(map(int, tokens))
             self.decoded += len(tokens)
-            drawn += [Drawn(_next_token(self.cells[sequence]), True)] * wants_logits
-        return Decoded([drawn], 0)
-
-    def generate(self, spans, most):
-        return self.decode(spans, None)
+            drew += [Drew([Drawn(_next_token(self.cells[sequence]), True)])] * rows
+        return Decoded(drew, 0)
 
     def fork(self, source, target, length):
         self.cells[target] = self.cells[source][:length]

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfs.engine.cores import Pace, usable_cores
-from kvfs.engine.messages import NoRoom, NotANumber, Span
-from kvfs.engine.native.batch import Batch, padding
+from kvfs.engine.costs import Costs
+from kvfs.engine.messages import TILE, NoRoom, NotANumber, Span
+from kvfs.engine.native.batch import Batch
 from kvfs.engine.native.library import first_error, forget_errors, llama
 from kvfs.engine.native.model import Model
 from kvfs.engine.settings import BATCH_TOKENS, CACHE_TYPES, Mode, sequence_count
@@ -31,7 +32,10 @@ _NO_CELLS = 1
 
 
 class Context:
-    def __init__(self, model: Model, mode: Mode, size: int, parallel: int) -> None:
+    def __init__(
+        self, model: Model, mode: Mode, size: int, parallel: int, snapshots: int = 0
+    ) -> None:
+        self.costs: Costs | None = None
         self.mode = mode
         self._model = model
         settings, whole = model.settings, mode is Mode.WHOLE
@@ -40,7 +44,9 @@ class Context:
         params.n_ctx = size
         # More than one micro-batch in a decode corrupts a fragmented sliding-window cache.
         params.n_batch = params.n_ubatch = BATCH_TOKENS
-        params.n_seq_max = params.n_outputs_max = self.sequences + (not whole)
+        params.n_seq_max = self.sequences + (not whole)
+        params.n_outputs_max = max(params.n_seq_max, TILE * (not whole))
+        params.n_rs_seq = snapshots * model.is_recurrent
         params.kv_unified = not whole
         params.swa_full = False
         params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
@@ -58,21 +64,30 @@ class Context:
         self._memory = llama.llama_get_memory(self._handle)
         self._batch = Batch()
         self._blank = memoryview(b"") if whole else self._get(self._scratch, _PARTIAL)
-        # Recurrent layers cut a batch into equal runs per sequence, which defeats padding.
-        tiles = settings.flash_attn and settings.cache_type_k == settings.cache_type_v == "f16"
-        self._pads = tiles and not (whole or model.on_gpu or model.is_recurrent)
+        # How many of its last decode's tokens a sequence can take back.
+        self.most_back: int = 0 if whole else TILE - 1
+        if model.is_recurrent:
+            self.most_back = llama.llama_n_rs_seq(self._handle)
 
     def decode(self, spans: Sequence[Span]) -> list[Logits]:
         """Returns the logits that were asked for, which last until the next decode.
 
         After `Failed` the context holds rubbish until it is cleared.
         """
-        if self._pads and len(spans) == 1:
-            share = spans[0].start / self._model.attention_parity
-            if count := padding(len(spans[0].tokens), share):
-                with suppress(NoRoom), self._scratching() as scratch:
-                    return self._decode([*spans, Span(scratch, 0, [0] * count, False)])
+        sequence, start, tokens, _ = spans[0]
+        if self.costs and len(spans) == 1 and (count := self.costs.padding(len(tokens), start)):
+            with suppress(NoRoom):
+                rows = self._decode(
+                    [*spans, Span(sequence, end := start + len(tokens), [0] * count, 0)]
+                )
+                self.take_back(sequence, end)
+                return rows
         return self._decode(spans)
+
+    def take_back(self, sequence: int, length: int) -> None:
+        """Before its last decode, a window's or a recurrent layer's state needs a checkpoint."""
+        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            raise Failed("llama.cpp cannot shorten a sequence")
 
     def fork(self, source: int, target: int, length: int) -> None:
         """Make `target` the first `length` tokens of `source`, which may be itself.
@@ -87,8 +102,7 @@ class Context:
             llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
         else:
             self._detach_recurrent_state(target)
-            if not llama.llama_memory_seq_rm(self._memory, target, length, -1):
-                raise Failed("llama.cpp cannot shorten a sequence")
+            self.take_back(target, length)
 
     def drop(self, sequence: int) -> None:
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
@@ -151,7 +165,7 @@ class Context:
             raise NoRoom
         if result != 0:
             raise Failed(f"llama.cpp failed to decode (code {result})")
-        return [self._logits(r) for r, span in zip(rows, spans, strict=True) if span.wants_logits]
+        return [*map(self._logits, rows)]
 
     def _logits(self, row: int) -> Logits:
         address = ctypes.addressof(llama.llama_get_logits_ith(self._handle, row).contents)

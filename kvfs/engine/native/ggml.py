@@ -28,6 +28,7 @@ _tensor_size = _function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 _device_count = _function("ggml_backend_dev_count", c_size_t)
 _device = _function("ggml_backend_dev_get", c_void_p, c_size_t)
 _device_kind = _function("ggml_backend_dev_type", c_int, c_void_p)
+_device_description = _function("ggml_backend_dev_description", c_char_p, c_void_p)
 _device_memory = _function("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)
 _device_buffer = _function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)
 _buffer_name = _function("ggml_backend_buft_name", c_char_p, c_void_p)
@@ -52,6 +53,11 @@ def free_gpu_bytes() -> list[int]:
             _device_memory(device, ctypes.byref(free), ctypes.byref(total))
             found += [free.value] if total.value else []
     return found
+
+
+def device_names() -> list[str]:
+    """The processor's among them."""
+    return [os.fsdecode(_device_description(_device(n))) for n in range(_device_count())]
 
 
 def buffer_types() -> dict[str, int]:

@@ -31,13 +31,9 @@ class Model:
         self.vocabulary = llama.llama_model_get_vocab(handle)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(self.vocabulary)
         self.window: int = llama.llama_model_n_swa(handle)
-        self.on_gpu = bool(settings.n_gpu_layers and llama.llama_supports_gpu_offload())
         self.is_recurrent = bool(
             llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
         )
-        # The depth at which attention takes as many multiplications as the weights do.
-        attention = 2 * llama.llama_model_n_layer(handle) * llama.llama_model_n_embd(handle)
-        self.attention_parity: float = llama.llama_model_n_params(handle) / attention
 
     def ends_turn(self, token: int) -> bool:
         return bool(llama.llama_vocab_is_eog(self.vocabulary, token))

@@ -38,12 +38,12 @@ def _try(model: Model, context: Context, mode: Mode) -> Layout | None:
     tokens = [(37 * i + 40) % model.vocabulary_size for i in range(_LONG + 1)]
 
     def next_logits(sequence: int) -> Logits:
-        return context.decode([Span(sequence, _LONG, tokens[_LONG:], True)])[0].copy()
+        return context.decode([Span(sequence, _LONG, tokens[_LONG:], 1)])[0].copy()
 
     blank = context.save_checkpoint(0)
-    context.decode([Span(0, 0, tokens[:_SHORT], False)])
+    context.decode([Span(0, 0, tokens[:_SHORT], 0)])
     early = context.save_checkpoint(0)
-    context.decode([Span(0, _SHORT, tokens[_SHORT:_LONG], False)])
+    context.decode([Span(0, _SHORT, tokens[_SHORT:_LONG], 0)])
     late = context.save_checkpoint(0)
     if mode is not Mode.WHOLE and len(late) == len(blank):
         mode = context.mode = Mode.CHUNKS

@@ -6,42 +6,39 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
+from kvfs.engine.costs import Costs
 from kvfs.engine.messages import (
     NUDGE_OFFSET,
     Decoded,
-    Drawn,
     NoRoom,
     NotANumber,
     Resumption,
     Span,
     Unusable,
 )
-from kvfs.engine.native.context import Context, Logits
-from kvfs.engine.native.ggml import free_gpu_bytes, tensor_sizes
+from kvfs.engine.native.context import Context
+from kvfs.engine.native.generating import Writer, generate
+from kvfs.engine.native.ggml import device_names, free_gpu_bytes, tensor_sizes
 from kvfs.engine.native.model import Model
 from kvfs.engine.native.probe import probe
 from kvfs.engine.native.restoring import Restorer
-from kvfs.engine.native.sampler import Sampler
+from kvfs.engine.native.timing import measure
 from kvfs.engine.offload import Survey
 from kvfs.engine.settings import Layout, Mode, Settings
 from kvfs.engine.weights import model_files
-from kvfs.errors import Failed, KvfsError
+from kvfs.errors import Failed
 from kvfs.store.blob import write_blob
 from kvfs.store.disk import BlobFile, Disk
 from kvfs.store.keys import Fingerprint, Kind, Label
 from kvfs.tokens import Tokens
-
-# A round trip for every token would slow a fast model, so they go out this often.
-_BURST_SECONDS = 0.04
 
 
 class Worker:
     def __init__(self, note: int) -> None:
         self._note = note
         self._captures: dict[int, memoryview] = {}
-        self._drawing: dict[int, Sampler] = {}  # by sequence
+        self._writers: dict[int, Writer] = {}  # by sequence
 
     # Starting
 
@@ -57,40 +54,41 @@ class Worker:
     def probe(self, mode: Mode) -> Layout | None:
         return probe(self._model, mode)
 
-    def open(self, mode: Mode) -> None:
-        settings = self._model.settings
+    def open(self, layout: Layout) -> list[str] | None:
+        """Returns the devices that its steps' costs depend on, if it has any use for those."""
+        settings, parallel = self._model.settings, self._model.settings.parallel
         assert settings.ctx_size is not None
-        self._context = Context(self._model, mode, settings.ctx_size, settings.parallel)
+        self._size = settings.ctx_size
+        self._context = Context(
+            self._model, layout.mode, self._size, parallel, layout.snapshots(parallel)
+        )
         self._restorer = Restorer(self._context, self._disk, self._note)
+        return device_names() if self._context.most_back else None
+
+    def adopt(self, costs: Costs | None) -> Costs:
+        """Measures them if they are not known."""
+        self._context.costs = costs or measure(
+            self._context, self._size, self._model.vocabulary_size
+        )
+        return self._context.costs
 
     # Computing
 
-    def decode(self, spans: Sequence[Span], resumes: Resumption | None) -> Decoded:
-        """Draws a token for each span that wants logits. `resumes` is for the first span."""
+    def decode(self, span: Span, resumes: Resumption | None) -> Decoded:
+        """Read a part of a prompt. With `resumes` it is the last, and a token is drawn."""
         started = time.perf_counter()
-        rows = self._context.decode(spans)
+        rows = self._context.decode([span])
         seconds = time.perf_counter() - started
-        if resumes:
-            self._drawing[spans[0].sequence] = self._sampler(resumes)
-        drawing = (self._drawing[span.sequence] for span in spans if span.wants_logits)
-        return Decoded([list(map(_draw, drawing, rows))], seconds)
+        if not resumes:
+            return Decoded([], seconds)
+        writer = Writer(self._model, self._context, span.sequence, resumes)
+        self._writers[span.sequence] = writer
+        writer.draw(rows)
+        return Decoded([writer.report()], seconds)
 
-    def generate(self, spans: Sequence[Span], most: int) -> Decoded:
-        """Go on from each span's one token, until one ends or a short while has passed."""
-        deadline = time.perf_counter() + _BURST_SECONDS
-        rounds, seconds = self.decode(spans, None)
-        with suppress(NoRoom):
-            while len(rounds) < most and time.perf_counter() < deadline and not self._is_nudged():
-                tokens = [drawn.token for drawn in rounds[-1] if isinstance(drawn, Drawn)]
-                if len(tokens) < len(spans) or any(map(self._model.ends_turn, tokens)):
-                    break
-                spans = [
-                    Span(s.sequence, s.start + 1, [t], True)
-                    for s, t in zip(spans, tokens, strict=True)
-                ]
-                more = self.decode(spans, None)
-                rounds, seconds = rounds + more.rounds, seconds + more.seconds
-        return Decoded(rounds, seconds)
+    def generate(self, sequences: Sequence[int], one_step: bool) -> Decoded:
+        writers = [self._writers[sequence] for sequence in sequences]
+        return generate(self._context, writers, lambda: not (one_step or self._is_nudged()))
 
     def fork(self, source: int, target: int, length: int) -> None:
         self._context.fork(source, target, length)
@@ -107,7 +105,7 @@ class Worker:
         """Whether a blob by itself makes the logits no numbers. It clears the context."""
         try:
             self._restorer.load_alone(0, blob)
-            self._context.decode([Span(0, blob.end, [0], True)])
+            self._context.decode([Span(0, blob.end, [0], 1)])
         except NotANumber:
             return True
         except (Unusable, NoRoom, Failed):
@@ -138,16 +136,3 @@ class Worker:
         if nudged := os.pread(self._note, 1, NUDGE_OFFSET) == b"\1":
             os.pwrite(self._note, b"\0", NUDGE_OFFSET)
         return nudged
-
-    def _sampler(self, resumes: Resumption) -> Sampler:
-        sampler = Sampler(self._model, resumes.sampling)
-        for token in resumes.tokens:
-            sampler.accept(token)
-        return sampler
-
-
-def _draw(sampler: Sampler, logits: Logits) -> Drawn | KvfsError:
-    try:
-        return sampler.sample(logits)
-    except KvfsError as error:
-        return error
