@@ -3,10 +3,21 @@
 import argparse
 import os
 import sys
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmark import agent, calling, crowd, moving, prefill, responsiveness, serving, swapping
+from benchmark import (
+    agent,
+    calling,
+    crowd,
+    drafts,
+    moving,
+    prefill,
+    responsiveness,
+    serving,
+    swapping,
+)
 from benchmark.chart import chart
 from benchmark.common import Bench
 from harness import BUILD
@@ -16,6 +27,7 @@ from kvfs.engine.cores import usable_cores
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
     for measure in (
+        *(drafts.whole, drafts.drafts),
         *(agent.agent, agent.agent_long, agent.agent_hybrid),
         *(
             serving.comeback,
@@ -32,6 +44,7 @@ MEASUREMENTS = {
 }
 # These fill their model's context or the memory already, or have no size.
 _FIXED = {"agent", "overhead", "memory", "interrupt", "responsiveness", "swap", "sleep", "tools"}
+_FIXED |= {"whole", "drafts"}
 _FORMS = {
     "lead": ("{:.2f}x", "at least {:g}x"),
     "within": ("{:.2f}x the cost", "at most {:g}x"),
@@ -60,7 +73,11 @@ def main():
         "--seeds", type=int, nargs="+", default=[101, 102, 103], help="of the traffic"
     )
     parser.add_argument("--scale", type=int, default=1, help="multiply the sizes that can grow")
-    parser.add_argument("--chart", type=Path, help="write agent traffic's chart to this SVG file")
+    parser.add_argument(
+        "--models", nargs="+", default=["smollm2", "smollm2-360m"], help="to draft on"
+    )
+    parser.add_argument("--ngrams", nargs="+", help="the peer's settings to try (default: all)")
+    parser.add_argument("--chart", type=Path, help="draw the whole conversations in this SVG file")
     options = parser.parse_args()
     if unknown := set(options.names) - set(MEASUREMENTS):
         parser.error(f"no such measurement: {', '.join(unknown)}")
@@ -68,9 +85,8 @@ def main():
     for name in options.names or [n for n in MEASUREMENTS if options.scale == 1 or n not in _FIXED]:
         print(name, flush=True)
         with TemporaryDirectory(dir=BUILD) as root:
-            bench = Bench(
-                Path(root), options.threads, options.repeats, options.seeds, options.scale
-            )
+            settings = {f.name: getattr(options, f.name) for f in fields(Bench)[1:]}
+            bench = Bench(Path(root), **settings)
             for row in MEASUREMENTS[name](bench):
                 rows.append(row)
                 print(" ", line(row), flush=True)

@@ -1,20 +1,19 @@
-"""Draws agent traffic's summed time to first token as an SVG bar chart."""
+"""Draws the time of whole conversations as an SVG bar chart."""
 
 from xml.sax.saxutils import escape
 
-_LABELS, _BARS, _ROW = 150, 420, 30
+_LABELS, _BARS, _ROW = 260, 380, 30
 
 
 def chart(rows):
-    rows = [row for row in rows if "summed time" in row.measure and "best" not in row.peer]
-    # Each row is from the seed with its own median ratio, so they are put on one scale by kvfs.
+    rows = [row for row in rows if row.measure == "Whole conversations, smollm2"]
     bars = sorted([("kvfs", 1.0), *((row.peer, row.theirs / row.ours) for row in rows)], key=_value)
     width, height = _LABELS + _BARS + 70, _ROW * len(bars) + 50
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="14">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        '<text x="10" y="24" font-weight="bold">Agent traffic: summed time to first token, '
+        '<text x="10" y="24" font-weight="bold">Time for whole conversations, '
         "relative to kvfs</text>",
     ]
     for number, (name, value) in enumerate(bars):

@@ -16,6 +16,7 @@ import httpx
 
 from cold import Cold
 from harness import Mount, model_path
+from kvfs.engine.child import JEMALLOC, jemalloc_helps
 
 LONG = 7680
 MIB = 2**20
@@ -57,6 +58,13 @@ class Bench:
     repeats: int
     seeds: list[int]
     scale: int
+    models: list[str]
+    ngrams: list[str] | None
+
+    @property
+    def allocator(self):
+        """The environment that gives a peer the one that kvfs's engine has."""
+        return {"LD_PRELOAD": JEMALLOC} if jemalloc_helps() else {}
 
     @property
     def model(self):

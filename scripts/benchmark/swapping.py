@@ -9,7 +9,6 @@ from statistics import median
 from benchmark.common import LONG, Row, prose, timed
 from benchmark.peers import LlamaServer
 from harness import model_path, wait_until
-from kvfs.engine.child import JEMALLOC, jemalloc_helps
 
 MODELS = "smollm2", "smollm2-360m"
 IDLE_SECONDS = 2
@@ -25,7 +24,7 @@ class Router(LlamaServer):
 
     def command(self, port):
         """With kvfs's allocator, and none of the models that this user has downloaded."""
-        allocator = {"LD_PRELOAD": JEMALLOC} if jemalloc_helps() else {}
+        allocator = self.bench.allocator
         return super().command(port)[0], allocator | {"LLAMA_CACHE": str(self.directory)}
 
 
