@@ -11,7 +11,8 @@ from kvfs.engine.messages import TILE
 
 # Kernels like some sizes and not others, so only these are measured, and chosen.
 SIZES = 1, 2, 4, 8, 16, 32, TILE
-_CLEAR_GAIN = 1.05  # less may be the measurement's noise
+# Less may be the measurement's noise, or a chance that was guessed too high.
+_PADDING_GAIN, _DRAFT_GAIN = 1.05, 1.15
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Costs:
         """
         expected = [1, *(1 + chances.cumprod().cumsum()).tolist()]
         token_seconds = self.seconds(sharers, 0) / sharers + self.deep[0] * depth
-        best, most = 0, _CLEAR_GAIN
+        best, most = 0, _DRAFT_GAIN
         for count in (min(size, len(expected)) for size in self.sizes[1:] if len(chances)):
             seconds = min(self.seconds(count, depth), self._padded(count, depth))
             if (gain := expected[count - 1] * token_seconds / seconds) > most:
@@ -59,4 +60,4 @@ class Costs:
     def _padded(self, count: int, depth: int) -> float:
         if not count < TILE == self.sizes[-1]:
             return math.inf
-        return _CLEAR_GAIN * (self._measured(-1, depth) - self.row * (TILE - count))
+        return _PADDING_GAIN * (self._measured(-1, depth) - self.row * (TILE - count))
