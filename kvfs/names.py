@@ -6,7 +6,7 @@ from kvfs.sizes import MIB
 
 PROMPT, SYSTEM, MESSAGES = SOURCES = ("prompt", "system", "messages.json")
 OPTIONS = "options.json"
-PIN = "pin"
+ASK, SAY, PIN = "ask", "say", "pin"
 CHUNKS = "chunks"
 STATUS, META, TOKENS = REPORTS = ("status", "meta.json", "tokens")
 STATE, TEXT = "state.bin", "text"
@@ -14,11 +14,11 @@ ASIDE = ".orig"
 AUTO = "auto"
 CONTROL = ".kvfs"
 QUOTA, MODEL, STATS = "quota", "model.json", "stats.json"
-CTL, MODELS, OVERVIEW = "ctl", "models.json", "prefixes.json"
+CTL, LOG, MODELS, OVERVIEW = "ctl", "log", "models.json", "prefixes.json"
 
 LISTED_IN_PREFIX = (CHUNKS, *REPORTS)
 IN_PREFIX = (*LISTED_IN_PREFIX, STATE)
-LISTED_IN_CONTROL = (CTL, MODEL, MODELS, QUOTA, STATS, STATUS)
+LISTED_IN_CONTROL = (CTL, LOG, MODEL, MODELS, QUOTA, STATS, STATUS)
 IN_CONTROL = (*LISTED_IN_CONTROL, OVERVIEW)
 
 MAX_FILE_BYTES = 16 * MIB
@@ -31,12 +31,17 @@ _BLOB = re.compile(
 
 
 def answer_name(name: str) -> str | None:
-    """The answer that belongs to an ask, or None if the name is no ask."""
-    return name.removesuffix("ask") + "answer" if name == "ask" or name.endswith(".ask") else None
+    """The answer that belongs to an ask or a say, or None if the name is neither."""
+    stem, dot, kind = name.rpartition(".")
+    return f"{stem}{dot}answer" if kind in (ASK, SAY) else None
 
 
-def ask_name(answer: str) -> str:
-    return answer.removesuffix("answer") + "ask"
+def ask_name(answer: str, kind: str = ASK) -> str:
+    return answer.removesuffix("answer") + kind
+
+
+def is_say(name: str) -> bool:
+    return name.rpartition(".")[2] == SAY
 
 
 def is_answer(name: str) -> bool:

@@ -1,9 +1,18 @@
 """How to generate: the keys of options.json, which HTTP requests are turned into as well."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
 
 from kvfs.inputs import Many, without_nulls
 
@@ -14,6 +23,17 @@ Stops = Annotated[
     Field(max_length=64),
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
 ]
+
+
+class _Name(BaseModel):
+    name: str
+
+
+class NamedTool(BaseModel):
+    function: _Name
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 class Options(BaseModel):
@@ -33,6 +53,11 @@ class Options(BaseModel):
     stop: Stops = []
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
+    choices: Many[str] | None = Field(default=None, min_length=1, max_length=1024)
+    format: Literal["text", "json"] = "text"
+    tool_choice: ToolChoice | None = None
+    logprobs: StrictBool | Annotated[int, Field(ge=0, le=20)] = False  # a number is top_logprobs
+    top_logprobs: int = Field(default=0, ge=0, le=20)
     draft: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -41,10 +66,22 @@ class Options(BaseModel):
     def _null_is_absent(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return without_nulls(fields)
 
+    @field_validator("choices")
+    @classmethod
+    def _distinct(cls, choices: list[str]) -> list[str]:
+        if not all(map(str.strip, choices)) or len(set(choices)) < len(choices):
+            raise ValueError("none may be empty or repeated")
+        return choices
+
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:
-        if self.grammar is not None and self.json_schema is not None:
-            raise ValueError("give grammar or json_schema, not both")
+        given = [
+            key for key in ("grammar", "json_schema", "choices") if vars(self)[key] is not None
+        ]
+        if len(given) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+        if self.choices and self.wants_odds:
+            raise ValueError("give choices, which have their probabilities, or logprobs, not both")
         return self
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
@@ -55,3 +92,13 @@ class Options(BaseModel):
     @property
     def constrained(self) -> bool:
         return self.grammar is not None or self.json_schema is not None
+
+    @property
+    def wants_odds(self) -> bool:
+        return self.logprobs is not False or self.top_logprobs > 0
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report with each, if any odds are wanted."""
+        counted = 0 if isinstance(self.logprobs, bool) else self.logprobs
+        return max(counted, self.top_logprobs) if self.wants_odds else None

@@ -1,6 +1,7 @@
 """OpenAI-style messages, checked and put in the form that templates expect."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Annotated, Any, Literal
@@ -127,11 +128,17 @@ class Conversation(BaseModel):
         return self.with_messages([*self.messages, message])
 
 
-def read_conversation(text: str, what: str) -> Conversation:
+class _Sequel(Conversation):
+    """What follows a system text, which may be nothing yet."""
+
+    messages: Many[Message]
+
+
+def read_conversation(text: str, what: str, first: Sequence[Message] = ()) -> Conversation:
     """A file of messages. Unlike a request it has no other use, so nothing in it is passed over."""
     value = read_json(text, what)
     fields = {"messages": value} if isinstance(value, list) else value
-    conversation = check(Conversation, fields, what)
+    conversation = check(_Sequel if first else Conversation, fields, what)
     for key in without_nulls(fields):
         if key not in (*Conversation.model_fields, *_INERT):
             raise BadInput(
@@ -141,7 +148,7 @@ def read_conversation(text: str, what: str) -> Conversation:
     for number, message in enumerate(conversation.messages):
         if not (message.tool_calls or "content" in message.model_fields_set):
             raise BadInput(f"{what}: messages.{number}: give the text as content")
-    return conversation
+    return conversation.with_messages([*first, *conversation.messages])
 
 
 def definition(tool: dict[str, Any]) -> str:

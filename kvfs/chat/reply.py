@@ -75,6 +75,10 @@ class Reply:
         self._holds_space = bool(form and self._signs.in_answer)
         self._reading = self._read() if form else self._cursor.find([], self._answer)
 
+    @property
+    def has_broken_call(self) -> bool:
+        return self._cursor.cut and self._calls_begun > len(self.calls)
+
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> None:
         """`cut` says that a limit ended the text, and not the model."""
         self._cursor.text += text

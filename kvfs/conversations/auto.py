@@ -20,8 +20,9 @@ from kvfs.files.tree import Change, Tree
 from kvfs.models.model import Model
 from kvfs.models.models import Models
 from kvfs.models.prompts import Reading
-from kvfs.names import AUTO, MAX_FILE_BYTES, OPTIONS
+from kvfs.names import AUTO, MAX_FILE_BYTES, OPTIONS, SOURCES
 from kvfs.options import Options
+from kvfs.prefixes.log import Log
 from kvfs.prefixes.options_file import chosen_model
 from kvfs.prefixes.prefills import Prefill
 from kvfs.prefixes.prefix import Prefix
@@ -46,8 +47,9 @@ Prepare = Callable[[Options], Awaitable[tuple[Request, Recount]]]
 
 class Conversations:
     def __init__(
-        self, tree: Tree, store: Store, models: Models, prefixes: Prefixes, tasks: Tasks
+        self, tree: Tree, store: Store, models: Models, prefixes: Prefixes, tasks: Tasks, log: Log
     ) -> None:
+        self._log = log
         self._tree, self._store, self._models = tree, store, models
         self._prefixes, self._tasks = prefixes, tasks
         self._answers: set[Answer] = set()
@@ -82,6 +84,9 @@ class Conversations:
             return request, partial(text_exchange, text, model.vocabulary)
 
         return await self._start(model, prepare, options)
+
+    def note_refusal(self, error: Exception) -> None:
+        self._log.add("request", None, error=error)
 
     def stop(self) -> None:
         for answer in self._answers:
@@ -118,6 +123,8 @@ class Conversations:
         try:
             await self._until_generated(model, answer, job, recount)
             view = self._remember(model, job, recount(job.request, answer.error is None))
+            directory = view.prefix.directory if view else None
+            self._log.add("request", directory, None, model.name, job, answer.error)
             answer.end()
             if view:
                 await self._settle(view, answer, job)
@@ -201,13 +208,7 @@ class Conversations:
                 view.stake_out(reading)
         else:
             view.claim.inherit(job.claim)
-            tidy = Prefill(
-                strict=False,
-                unattended=True,
-                reply_left=answer.dismissed,
-                marks=[job.request.final],
-                counted=False,
-            )
+            tidy = Prefill.after_reply(answer.dismissed, [job.request.final])
             await self._prefixes.prefills.start(view, tidy).done.wait()
         self._remove_if_bare(view.prefix)
 
@@ -231,6 +232,11 @@ class Conversations:
     def _follow(self, change: Change) -> None:
         if change.relinked and change.node and change.node.is_directory and change.node.exists:
             self._enter(change.node)
+        elif change.name in SOURCES and change.directory.path.startswith(f"{AUTO}/"):
+            # A directory's name may quote what is being erased, so it must become empty.
+            left = [*change.directory.children.values()]
+            if len(left) == 1 and self._is_ours(left[0]):
+                self._tree.remove(left[0])
 
     def _enter(self, directory: Node) -> None:
         """Its prefixes have new paths, which may be in /auto."""
@@ -241,7 +247,7 @@ class Conversations:
 
 def _is_open(prefix: Prefix) -> bool:
     """Whether a prefix is the daemon's to change: in /auto, and not being edited."""
-    return prefix.has_source and prefix.in_auto and not prefix.is_being_edited
+    return prefix.has_source and prefix.in_auto and not (prefix.parts[1:] or prefix.is_being_edited)
 
 
 def _options(model: str | None) -> bytes:

@@ -20,6 +20,7 @@ from kvfs.namespace.entries.directory import TreeDirectory
 from kvfs.namespace.entries.overlay import Overlay
 from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports
+from kvfs.prefixes.log import Log
 from kvfs.prefixes.registry import Prefixes
 from kvfs.runner.room import Room
 from kvfs.runner.rota import Rota
@@ -62,13 +63,15 @@ class Wiring:
         shares_auto: bool,
     ) -> None:
         self._tree, self._tasks, self.models = tree, tasks, models
-        prefixes = Prefixes(tree, store, models, tasks, remote, shares_auto=shares_auto)
+        log = Log()
+        prefixes = Prefixes(tree, store, models, tasks, remote, log, shares_auto=shares_auto)
         self._prefixes = prefixes
-        asks = Asks(tree, models, tasks)
+        asks = Asks(tree, models, store, tasks, log)
         self._folders = folders = Folders(tree, prefixes, asks, tasks)
-        self.conversations = Conversations(tree, store, models, prefixes, tasks)
+        self.conversations = Conversations(tree, store, models, prefixes, tasks, log)
         self.reports = Reports(store, remote, models, prefixes, folders, asks)
-        overlay = Overlay(tree, store, models, folders, asks, self.reports, Commands(models, stop))
+        commands = Commands(models, stop)
+        overlay = Overlay(tree, store, models, folders, asks, self.reports, commands, log)
         self.root = TreeDirectory(tree, folders, overlay, tree.root)
         tasks.repeat(tree.commit_soon)
         tasks.repeat(tree.scrub_soon)

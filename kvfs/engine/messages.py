@@ -48,6 +48,8 @@ class Sampling:
     grammar: str | None
     json_schema: dict[str, Any] | None
     draft: bool
+    alternatives: int | None  # to report with each token's logprob. None for no logprobs
+    choices: Sequence[Sequence[int]] = ()  # to be scored, in place of any drawing
     guide: Guide | None = None
 
 
@@ -72,6 +74,7 @@ class Span(NamedTuple):
 class Drawn(NamedTuple):
     token: int
     may_end: bool  # whether the text so far is whole by its grammar or schema
+    odds: Sequence[tuple[int, float]] = ()  # its own logprob, and then the likeliest tokens'
 
 
 @dataclass
@@ -81,6 +84,7 @@ class Drew:
     tokens: list[Drawn | KvfsError]
     drafted: int = 0
     accepted: int = 0
+    scores: list[float] | None = None  # the logprob of each choice, once all are known
 
 
 class Decoded(NamedTuple):

@@ -103,7 +103,7 @@ class Vocabulary:
                 segments[i + 1] = segments[i + 1].lstrip(_WHITESPACE)
         between, pieces = as_tokens(controls), []
         texts = [restore(segment) if restore else [segment] for segment in segments]
-        plain = iter(self._plain([*chain.from_iterable(texts)]))
+        plain = iter(self.plain([*chain.from_iterable(texts)]))
         for i, some in enumerate(texts):
             pieces += [*islice(plain, len(some)), between[i : i + 1]]
         tokens = np.concatenate(pieces)
@@ -139,7 +139,8 @@ class Vocabulary:
     def ends_turn(self, token: int) -> bool:
         return token in self._lexicon.turn_ends
 
-    def _plain(self, texts: list[str]) -> list[Tokens]:
+    def plain(self, texts: list[str]) -> list[Tokens]:
+        """Each by itself, with no control token."""
         with self._lock:
             found = {text: ids for text in texts if (ids := self._segments.get(text)) is not None}
         if new := [*dict.fromkeys(text for text in texts if text not in found)]:

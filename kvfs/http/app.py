@@ -73,6 +73,7 @@ def make_app(conversations: Conversations, models: Models, stats: Stats) -> Star
         return PlainTextResponse(_prometheus(stats()))
 
     async def refuse(http: HttpRequest, error: Exception) -> Response:
+        conversations.note_refusal(error)
         return error_response(error, http.scope["path"])
 
     async def ignore(http: HttpRequest, error: Exception) -> Response:

@@ -6,7 +6,7 @@ Both must be kept out: the count of cached tokens lets a caller guess any prompt
 import hmac
 import ipaddress
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -40,10 +40,10 @@ class Admission(NamedTuple):
     origins: Sequence[str]  # of the web and desktop apps that may call
 
 
-def guarded(app: ASGIApp, admission: Admission) -> ASGIApp:
+def guarded(app: ASGIApp, admission: Admission, note: Callable[[Exception], None]) -> ASGIApp:
     """A browser asks leave first, and sends no key with that question."""
     return CORSMiddleware(
-        _Guard(app, admission),
+        _Guard(app, admission, note),
         allow_origins=admission.origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
@@ -52,13 +52,17 @@ def guarded(app: ASGIApp, admission: Admission) -> ASGIApp:
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, admission: Admission) -> None:
+    def __init__(
+        self, app: ASGIApp, admission: Admission, note: Callable[[Exception], None]
+    ) -> None:
+        self._note = note
         host, self._api_key, self._allow_other, self._origins = admission
         self._app, self._local = app, is_loopback(host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (refusal := self._refusal(Headers(scope=scope), scope)):
+            self._note(refusal)
             app = error_response(refusal, scope["path"])
         await app(scope, receive, send)
 

@@ -54,5 +54,6 @@ class Server:
         config.graceful_timeout = 1
         config.keep_alive_timeout = 75
         config.errorlog = logging.getLogger("hypercorn")
-        app: Any = guarded(make_app(conversations, models, stats), self._admission)
+        routes = make_app(conversations, models, stats)
+        app: Any = guarded(routes, self._admission, conversations.note_refusal)
         await hypercorn.trio.serve(app, config, shutdown_trigger=stop, mode="asgi")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvfs.chat.reply import Arguments, Part, Text
@@ -19,15 +19,15 @@ class Writer(ABC):
 
     def __init__(self, answer: Answer, model: str) -> None:
         self.answer, self.model = answer, model
+        self._odds_sent = 0
 
-    @property
-    def cached_tokens(self) -> int:
-        return min(self.answer.usage.reused_tokens, self.answer.prompt_tokens)
-
-    @property
-    def finish_reason(self) -> str | None:
-        reason = self.answer.usage.finish_reason
-        return "tool_calls" if self.answer.reply.calls and reason == "stop" else reason
+    def new_odds(self) -> list[Json] | None:
+        """The logprobs that have not been sent yet, if any are wanted."""
+        if (odds := self.answer.generation.odds) is None:
+            return None
+        new = odds[self._odds_sent :]
+        self._odds_sent += len(new)
+        return new
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -58,6 +58,7 @@ class Block:
     id: str
     name: str
     text: str = ""
+    odds: list[Json] = field(default_factory=list)
 
 
 class BlockWriter(Writer):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvfs.chat.escaping import restore
 from kvfs.chat.format import Format
-from kvfs.chat.messages import Conversation, Message, read_conversation
+from kvfs.chat.messages import Conversation, Message
 from kvfs.chat.reply import Reply
 from kvfs.chat.schemas import part
 from kvfs.chat.template import Template
@@ -19,7 +19,8 @@ from kvfs.files.database import digest
 from kvfs.inputs import read_text
 from kvfs.models.clocks import Clock, Clocks
 from kvfs.models.replying import Offer, ToolUse, Wish, guide_for, reply_for
-from kvfs.names import MESSAGES, PROMPT, SYSTEM
+from kvfs.models.sources import Files, asked, conversation_in
+from kvfs.names import PROMPT
 from kvfs.options import Options
 from kvfs.runner.checkpoints import MARGIN, WIDEST_GAP
 from kvfs.runner.generation import Generation
@@ -50,11 +51,10 @@ class Prompts:
         self._profile, self._clocks = profile, clocks
         self._vocabulary, self._context_size = profile.vocabulary, profile.context_size
 
-    def source(self, name: str, data: bytes) -> Reading:
-        text = read_text(data, name)
-        if name == PROMPT:
-            return self.exactly(self._tokenize(text))
-        conversation = _conversation(name, text)
+    def source(self, files: Files) -> Reading:
+        if PROMPT in files:
+            return self.exactly(self._tokenize(read_text(files[PROMPT], PROMPT)))
+        conversation = conversation_in(files)
         clock = self._clock(conversation)
         tokens, settled = self._stem(conversation, clock)
         marks, opening = self._landmarks(conversation, clock, tokens)
@@ -64,17 +64,25 @@ class Prompts:
         self._check_length(tokens)
         return Reading(Chain(self._profile.fingerprint, tokens))
 
-    def ask(self, name: str, source: bytes, ask: bytes, options: Options) -> Request:
-        text, question = read_text(source, name), read_text(ask, "the ask")
-        if name == PROMPT:
+    def ask(self, files: Files, ask: bytes, options: Options, *, kept: bool) -> Request:
+        """`kept` says that the turn will join its source."""
+        question, wish = read_text(ask, "the ask"), Wish(ToolUse.chosen(options.tool_choice))
+        if PROMPT in files:
+            if wish.use.required:
+                raise BadInput("tool_choice asks for a call, but there are no tools")
             # Tokenized whole, since the ask can change the prompt's last tokens.
+            text = read_text(files[PROMPT], PROMPT) + question
             form = self.templates[0].format if self.templates else Format()
-            return self._answering(form, text + question, options, Wish(), chat=False)
-        conversation = _conversation(name, text).then(Message(role="user", content=question))
+            return self._answering(form, text, options, wish, chat=False)
+        conversation = conversation_in(files)
+        conversation.messages += asked(conversation, question, kept=kept)
         kwargs = (conversation.chat_template_kwargs or {}) | options.chat_template_kwargs
         conversation.chat_template_kwargs = kwargs
-        prompt, wish = self._prompt(conversation, self._clock(conversation), Wish())
-        return self._answering(self._template(conversation).format, prompt, options, wish)
+        # Where calls have no other place, they stay in the text.
+        template, parses = self._template(conversation), kept or options.format == "json"
+        offer = _offer(template, conversation, wish.use) if parses or options.tool_choice else None
+        prompt, wish = self._prompt(conversation, self._clock(conversation), wish)
+        return self._answering(template.format, prompt, options, wish, offer, parses=parses)
 
     def chat(self, conversation: Conversation, options: Options, wish: Wish) -> Request:
         clock, template = self._clock(conversation), self._template(conversation)
@@ -95,8 +103,16 @@ class Prompts:
             prompt = self._tokenize(prompt)
         elif len(prompt) and prompt.max() >= self._vocabulary.size:
             raise BadInput(f"prompt: the model has no token {prompt.max()}")
-        reply, limit = Reply(stops=options.stop), self._limit(prompt, options)
-        return self._request(prompt, Generation(self._vocabulary, options, reply, limit))
+        reply, limit = (
+            Reply(stops=() if options.choices else options.stop),
+            self._limit(prompt, options),
+        )
+        generation = Generation(self._vocabulary, options, reply, limit)
+        if (
+            needed := len(prompt) + max(map(len, generation.sampling.choices), default=0)
+        ) > self._context_size:
+            raise TooLong(needed, self._context_size)
+        return self._request(prompt, generation)
 
     def _prompt(
         self, conversation: Conversation, clock: Clock | None, wish: Wish
@@ -119,14 +135,20 @@ class Prompts:
         offer: Offer | None = None,
         *,
         chat: bool = True,
+        parses: bool = True,
     ) -> Request:
-        if options.grammar is not None:
-            prompt = form.frame.closed(prompt)  # it leaves no room for reasoning
+        if options.grammar is not None or options.choices:
+            prompt = form.frame.closed(prompt)  # they leave no room for reasoning
+        if options.choices:
+            if wish.use.required:
+                raise BadInput("give choices or a tool_choice that asks for a call, not both")
+            header = "".join(form.frame.says[:1]) if chat and not wish.goes_on else ""
+            return self.completion(self._tokenize(prompt + header, escaped=chat), options)
         tokens = self._tokenize(prompt, escaped=chat)
         limit, guide = self._limit(tokens, options), None
         if chat or form.frame.is_open(prompt):  # or else a plain prompt may be at any point
             guide = guide_for(form, prompt, options, offer, wish, limit, self._vocabulary)
-        reply = reply_for(form, prompt, options, offer)
+        reply = reply_for(form, prompt, options, offer if parses else None)
         return self._request(tokens, Generation(self._vocabulary, options, reply, limit, guide))
 
     def _request(self, tokens: Tokens, generation: Generation) -> Request:
@@ -224,12 +246,6 @@ def _offer(template: Template, conversation: Conversation, use: ToolUse) -> Offe
     if unknown := [name for name in use.names or () if name not in schemas]:
         raise BadInput(f"tool_choice: there is no tool named {unknown[0]}", "tool_choice")
     return Offer(schemas, use, template.new_call_id)
-
-
-def _conversation(name: str, text: str) -> Conversation:
-    if name == SYSTEM:
-        return Conversation(messages=[Message(role="system", content=text)])
-    return read_conversation(text, MESSAGES)
 
 
 def _next_turns(conversation: Conversation) -> list[list[Message]]:

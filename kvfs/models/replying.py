@@ -10,7 +10,7 @@ from kvfs.chat.schemas import Schema
 from kvfs.engine.vocabulary import Vocabulary
 from kvfs.errors import BadInput
 from kvfs.guide import Budget, Guide
-from kvfs.options import Options
+from kvfs.options import NamedTool, Options, ToolChoice
 
 
 class ToolUse(NamedTuple):
@@ -25,6 +25,12 @@ class ToolUse(NamedTuple):
     def of(cls, mode: str, several: bool, names: Collection[str] | None = None) -> Self:
         """`mode` is none, auto or required."""
         return cls(mode != "none" and names != [], mode == "required", names, several)
+
+    @classmethod
+    def chosen(cls, choice: ToolChoice | None, several: bool = True) -> Self:
+        if isinstance(choice, NamedTool):
+            return cls.only(choice.function.name)
+        return cls.of(choice or "auto", several)
 
     @classmethod
     def only(cls, name: str) -> Self:

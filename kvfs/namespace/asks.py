@@ -12,36 +12,44 @@ from functools import partial
 
 import trio
 
-from kvfs.errors import UNEXPECTED, BadInput, Busy, Failed, KvfsError, Overloaded, describe
+from kvfs.errors import (
+    UNEXPECTED,
+    BadInput,
+    Busy,
+    Failed,
+    KvfsError,
+    Overloaded,
+    Stopped,
+    describe,
+)
 from kvfs.files.node import Node
 from kvfs.files.tree import Tree
+from kvfs.models.model import Model
 from kvfs.models.models import Models
-from kvfs.names import MAX_PENDING_ASKS, answer_name, ask_name, is_answer
-from kvfs.namespace.answering import generate
+from kvfs.models.sources import Files
+from kvfs.names import ASK, MAX_PENDING_ASKS, SAY, answer_name, ask_name, is_say
+from kvfs.namespace.answering import content_of, generate
 from kvfs.namespace.ask import Ask
-from kvfs.namespace.evidence import seal
+from kvfs.namespace.evidence import SAID
 from kvfs.namespace.folder import Folder
-from kvfs.namespace.pairs import receipt_of
+from kvfs.namespace.remarks import NO_SOURCE, REFUSED, UNANSWERED, status_lines
 from kvfs.namespace.standing import Standing
+from kvfs.namespace.turns import Turns, say_in_the_way
+from kvfs.options import Options
+from kvfs.prefixes.log import Log
 from kvfs.prefixes.options_file import options_files, read_options
-from kvfs.prefixes.record import Extent
-from kvfs.prefixes.registry import text_of
+from kvfs.prefixes.source import text_of
+from kvfs.store.store import Store
 from kvfs.tasks import Tasks
 
 PATIENCE_SECONDS = 30  # for a source or options whose writer has gone silent
-# A stored remark is one of these words, or else the cause of a failure.
-UNANSWERED, _NO_SOURCE, _REFUSED = "unanswered", "sourceless", "refused"
-_WORDING = {
-    UNANSWERED: "kvfs stopped before it was answered: write it again",
-    _NO_SOURCE: "waiting for a source",
-    _REFUSED: "its text, source or options could not be used: write it again",
-}
 _TOO_MANY = f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
 
 
 class Asks:
-    def __init__(self, tree: Tree, models: Models, tasks: Tasks) -> None:
-        self._tree, self._models, self._tasks = tree, models, tasks
+    def __init__(self, tree: Tree, models: Models, store: Store, tasks: Tasks, log: Log) -> None:
+        self._tree, self._models, self._tasks, self._log = tree, models, tasks, log
+        self._turns = Turns(tree, store)
         self._standing = Standing(tree)
         self._pending: set[Ask] = set()
         self._copied: set[Ask] = set()  # these count against the limit only once they run
@@ -60,10 +68,10 @@ class Asks:
             folder.set_problem(
                 name, cause := "a write was refused, since it was still being answered"
             )
-            raise Busy(cause)
+            raise self._refused(folder, name, Busy(cause))
         if len(self._pending) >= MAX_PENDING_ASKS and not folder.copy.includes(pid):
             folder.set_problem(name, _TOO_MANY)
-            raise Overloaded(_TOO_MANY)
+            raise self._refused(folder, name, Overloaded(_TOO_MANY))
 
     def submit(self, folder: Folder, file: Node, *, put: bool) -> None:
         """A file has become an ask. Call it within the tree's `at_once`."""
@@ -74,7 +82,9 @@ class Asks:
         folder.set_problem(file.name, None)
         author = folder.pairs.author_of(file.name)
         access = file.access._replace(mode=stat.S_IFREG | file.access.mode & 0o666 | 0o600)
-        ask = Ask(file, name, access, put, bool(author and folder.copy.includes(author.pid)))
+        ask = Ask(
+            file, file.name, name, access, put, bool(author and folder.copy.includes(author.pid))
+        )
         folder.asks[name] = ask
         (self._copied if ask.copied else self._pending).add(ask)
         self._tree.set_remark(file, UNANSWERED)
@@ -96,8 +106,8 @@ class Asks:
         """Something has changed that any ask may be waiting for."""
         for ask in list(folder.asks.values()):
             self._advance(folder, ask)
-        source = self._tree.open[folder.source]
-        if folder.source and (source.rewriters or not source.writers):
+        parts = [self._tree.open[part] for part in folder.parts]
+        if parts and all(part.rewriters or not part.writers for part in parts):
             waiting, folder.sourceless_asks = folder.sourceless_asks, {}
             with self._tree.at_once():
                 for file in waiting.values():
@@ -113,10 +123,11 @@ class Asks:
         if file and answer not in folder.asks and file.name not in folder.sourceless_asks:
             self._tree.set_remark(file, "")
 
-    def fail(self, folder: Folder, ask: Ask, cause: str) -> None:
+    def fail(self, folder: Folder, ask: Ask, cause: str, error: Exception | None = None) -> None:
         """The answer goes, and its readers get an error."""
         if ask.answer.done:
             return
+        self._note(folder, ask, error or Stopped(cause))
         with self._tree.at_once():
             if not ask.judged.is_set():
                 self._standing.clear(folder, ask)
@@ -126,12 +137,23 @@ class Asks:
     def recover(self, folder: Folder, file: Node) -> None:
         """Call at mount for each file with a remark. No ask starts or keeps a stale answer."""
         name = answer_name(file.name)
-        if name is None or file.remark not in (UNANSWERED, _NO_SOURCE):
+        if name is None or file.remark not in (UNANSWERED, NO_SOURCE):
             return
-        if folder.source is None:
+        if is_say(file.name):
+            self._tree.set_remark(file, UNANSWERED)
+            return
+        if not folder.parts:
             self._wait_for_source(folder, file)
             return
-        ask = Ask(file, name, file.access, put=True, copied=False, question=self._tree.read(file))
+        ask = Ask(
+            file,
+            file.name,
+            name,
+            file.access,
+            put=True,
+            copied=False,
+            question=self._tree.read(file),
+        )
         with suppress(KvfsError):
             old = folder.directory.children.get(name)
             if old and self._standing.confirm(folder, ask, old):
@@ -141,39 +163,22 @@ class Asks:
         self._tree.set_remark(file, UNANSWERED)
 
     def status_lines(self, folder: Folder) -> Iterator[str]:
-        """What is to be said of each ask: why it waits or failed, or what its answer lacks."""
-        children = folder.directory.children
-        for name, file in children.items():
-            if is_answer(name) and name not in folder.asks and (receipt := receipt_of(file)):
-                context = None
-                with suppress(BadInput):
-                    context = self._standing.context(folder, name) if folder.source else None
-                asked = children.get(name := ask_name(name))
-                if receipt.cut:
-                    yield f"{name}: its answer was cut short by {receipt.cut}"
-                if context and asked and not receipt.is_for(seal(asked.digest), context):
-                    yield f"{name}: its answer is from an earlier text, source or options"
-            elif file.remark and (answer := answer_name(name)):
-                if ask := folder.asks.get(answer):
-                    if ask.waiting_for:
-                        yield f"{name}: waiting for {ask.waiting_for}"
-                elif not (file.remark == _REFUSED and name in folder.problems):
-                    yield f"{name}: {_WORDING.get(file.remark, file.remark)}"
+        return status_lines(folder, self._standing)
 
     def _fail_with(self, folder: Folder, ask: Ask, error: Exception) -> None:
         """Bad input's cause can quote another file, so it is not stored with the ask."""
         if isinstance(error, BadInput) and not ask.answer.done:
-            folder.set_problem(ask_name(ask.answer_name), describe(error))
-        self.fail(folder, ask, _REFUSED if isinstance(error, BadInput) else describe(error))
+            folder.set_problem(ask.name, describe(error))
+        self.fail(folder, ask, REFUSED if isinstance(error, BadInput) else describe(error), error)
 
     def _advance(self, folder: Folder, ask: Ask) -> None:
         if ask.judged.is_set():
-            if text_of(folder.source) not in ask.sources:
+            if text_of(folder.parts) not in ask.sources:
                 self.fail(folder, ask, "the source changed before the answer was complete")
             return
-        if folder.source is None:
+        if not folder.parts:
             self._end(folder, ask, Failed("there is no source"), judged=False)
-            if folder.directory.children.get(ask_name(ask.answer_name)) is ask.file:
+            if folder.directory.children.get(ask.name) is ask.file:
                 self._wait_for_source(folder, ask.file)
             return
         if ask.question is None:
@@ -188,12 +193,16 @@ class Asks:
             self._fail_with(folder, ask, error)
 
     def _judge(self, folder: Folder, ask: Ask) -> None:
-        old = folder.directory.children.get(ask.answer_name)
+        old = None if ask.is_say else folder.directory.children.get(ask.answer_name)
         if old and self._standing.is_faithful_copy(folder, ask, old, whole=True):
             return self._keep(folder, ask, old)
         ask.waiting_for = (
             "the copy to end" if folder.copy.going else self._writer_in_the_way(folder, ask)
         )
+        if ask.is_say and not ask.waiting_for:
+            if ask.copied and (ask.put or folder.pairs.has_listed_say(ask.name, ask.seal)):
+                raise Failed("it came in a copy, which repeats no turn: write it again")
+            ask.waiting_for = say_in_the_way(folder, ask)
         if ask.waiting_for:
             return None
         if old and self._standing.confirm(folder, ask, old):
@@ -203,7 +212,7 @@ class Asks:
     def _writer_in_the_way(self, folder: Folder, ask: Ask) -> str | None:
         answer = folder.directory.children.get(ask.answer_name) if ask.copied else None
         options = options_files(self._tree, folder.directory, ask.answer_name)
-        for node in folder.source, *options.values(), answer:
+        for node in *folder.parts, *options.values(), answer:
             if node and self._tree.open[node].rewriters:
                 deadline = max(self._tree.open[node].last_write, ask.written) + PATIENCE_SECONDS
                 if trio.current_time() >= deadline:
@@ -219,7 +228,7 @@ class Asks:
         return None
 
     def _wait_for_source(self, folder: Folder, file: Node) -> None:
-        self._tree.set_remark(file, _NO_SOURCE)
+        self._tree.set_remark(file, NO_SOURCE)
         folder.sourceless_asks[file.name] = file
 
     def _keep(self, folder: Folder, ask: Ask, answer: Node) -> None:
@@ -228,8 +237,7 @@ class Asks:
         self._end(folder, ask)
 
     def _start(self, folder: Folder, ask: Ask) -> None:
-        source, files = folder.source, options_files(self._tree, folder.directory, ask.answer_name)
-        assert source is not None
+        parts, files = folder.parts, options_files(self._tree, folder.directory, ask.answer_name)
         self._standing.clear(folder, ask)
         if ask.answer_name in folder.directory.children:
             raise Failed(f"{ask.answer_name} is a directory")
@@ -239,21 +247,22 @@ class Asks:
             raise Overloaded(_TOO_MANY)
         options = read_options({name: self._tree.open.content(f) for name, f in files.items()})
         model = self._models.named(options.model, " with ".join(files))
-        # As a reader would get it, with what an open handle has appended.
-        appended = self._tree.open.content(source) if self._tree.open[source].writers else None
-        size = source.size if appended is None else len(appended)
-        context = self._standing.context(folder, ask.answer_name)
-        ask.sources = text_of(source), (source.name, Extent(size, self._tree.open.digest(source)))
+        # As a reader would get them, with what an open handle has appended.
+        opened = self._tree.open
+        appended = {part: opened.content(part) for part in parts if opened[part].writers}
+        context = SAID if ask.is_say else self._standing.context(folder, ask.answer_name)
+        ask.sources = [text_of(parts), tuple((part.name, opened.digest(part)) for part in parts)]
+        ask.model, ask.streams = model.name, options.format == "text"
         ask.judged.set()
         self._pending.add(ask)
         folder.pairs.forget(ask.answer_name)
 
         async def run() -> None:
             try:
-                text = await self._tree.fetch(source) if appended is None else appended
-                cut = await generate(folder, ask, text, model, options.over(model.sampling))
-                if not ask.answer.done:
-                    await self._publish(folder, ask, context, cut)
+                source = {p.name: appended.get(p) or await self._tree.fetch(p) for p in parts}
+                await self._answer(
+                    folder, ask, source, model, options.over(model.sampling), context
+                )
             except (KvfsError, OSError) as error:
                 self._fail_with(folder, ask, error)
             finally:
@@ -261,16 +270,38 @@ class Asks:
 
         self._tasks.spawn(run)
 
-    async def _publish(self, folder: Folder, ask: Ask, context: str, cut: str) -> None:
-        tree, ask.whole = self._tree, ask.answer.reply.message().content.encode()
-        self._withdraw(folder, ask)
+    async def _answer(
+        self, folder: Folder, ask: Ask, source: Files, model: Model, options: Options, context: str
+    ) -> None:
+        cut, turn = await generate(folder, ask, source, model, options), None
+        if ask.is_say and not ask.answer.done:
+            turn = await self._turns.prepare(ask, source, model, cut)
+        if ask.answer.done:
+            return
+        tree, whole = self._tree, content_of(ask.answer, model, options)
         with tree.at_once():
+            if turn:
+                self._turns.append(folder, ask, turn)
+            ask.whole = whole
+            self._withdraw(folder, ask)
             file = tree.create(folder.directory, ask.answer_name, ask.access)
-            tree.write(file, ask.whole)
+            tree.write(file, whole)
             self._standing.sign(file, ask, context, cut)
-        tree.set_remark(ask.file, "")
+            tree.set_remark(ask.file, "")
+        if turn and (prefix := folder.live_prefix):
+            folder.store_turn(prefix.view_for(model), ask.answer.dismissed)
+        self._note(folder, ask, None)
         await tree.try_commit()
         ask.answer.end()
+        ask.answer.dismissed.set()
+
+    def _note(self, folder: Folder, ask: Ask, error: Exception | None) -> None:
+        kind = SAY if ask.is_say else ASK
+        self._log.add(kind, folder.directory, ask.name, ask.model, ask.answer.job, error)
+
+    def _refused(self, folder: Folder, name: str, error: KvfsError) -> KvfsError:
+        self._log.add(SAY if is_say(name) else ASK, folder.directory, name, error=error)
+        return error
 
     def _end(
         self, folder: Folder, ask: Ask, error: Exception | None = None, *, judged: bool = True
@@ -286,3 +317,5 @@ class Asks:
             del folder.asks[ask.answer_name]
         self._pending.discard(ask)
         self._copied.discard(ask)
+        if ask.is_say:
+            self._tasks.at(0, partial(self.follow_all, folder))

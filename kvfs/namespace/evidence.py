@@ -8,15 +8,17 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 from kvfs.errors import BadInput
 from kvfs.files.database import digest
 from kvfs.inputs import read_json, read_text
-from kvfs.names import MODEL, MODELS, STATS, STATUS, TOKENS
+from kvfs.names import LOG, MODEL, MODELS, STATS, STATUS, TOKENS
 
 ANOTHER_ASK = "0"  # the context of an answer that kvfs generated, but not for the ask beside it
+SAID = "1"  # that of the answer to a say, which has gone into the source
 _SEAL_BYTES = 8
 _STATUS = re.compile(
     rb"(ready|partial \d+/\d+|prefilling \d+/\d+ .*|(?P<error>error): .*)\n(.*: .*\n)*"
 )
 _TOKENS = re.compile(rb"(?:\d+\n)*+")
 _CONTROL_STATUS = re.compile(rb"ready\n((quota|ctl).*\n)*")
+_LOG = re.compile(rb'(?:\{"time": "[^"]+", "kind": .*\n?)*+\0*')
 _CONTROL_KEYS = {
     MODEL: {"fingerprint", "chunk_bytes"},
     STATS: {"quota_bytes", "engine_steps"},
@@ -68,6 +70,7 @@ class Meta(BaseModel):
     # The seals of the source and options, and each answer's receipt. kvfs 0.1.0 wrote neither.
     inputs: dict[str, str] = {}
     answers: dict[str, Annotated[str, StringConstraints(pattern=r"^\w*(-\w*){3}$")]] | None = None
+    says: dict[str, str] = {}  # the seals of those that were running, or had failed
 
 
 def as_meta(data: bytes) -> Meta | None:
@@ -87,6 +90,8 @@ def describes(meta: Meta, name: str, data: bytes) -> bool:
 
 def is_control_report(name: str, data: bytes) -> bool:
     """Whether a file is that of another mount's /.kvfs."""
+    if name == LOG:
+        return bool(_LOG.fullmatch(data))
     if name not in _CONTROL_KEYS:
         return name == STATUS and bool(_CONTROL_STATUS.fullmatch(data))
     try:

@@ -1,5 +1,7 @@
 """What the daemon knows about one directory, besides its prefix."""
 
+import trio
+
 from kvfs import names
 from kvfs.files.node import Node
 from kvfs.files.tree import Tree
@@ -11,7 +13,8 @@ from kvfs.namespace.pairs import Pairs
 from kvfs.prefixes.prefills import Prefill
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.record import Extent
-from kvfs.prefixes.registry import Prefixes, source_in
+from kvfs.prefixes.registry import Prefixes
+from kvfs.prefixes.source import parts_in
 from kvfs.prefixes.view import View
 from kvfs.runner.job import Usage
 from kvfs.store.index import Blob
@@ -39,8 +42,9 @@ class Folder:
         return self.directory.path == names.CONTROL
 
     @property
-    def source(self) -> Node | None:
-        return source_in(self.directory)
+    def parts(self) -> list[Node]:
+        """The files of its source."""
+        return parts_in(self.directory)
 
     @property
     def prefix(self) -> Prefix | None:
@@ -49,7 +53,7 @@ class Folder:
 
     @property
     def live_prefix(self) -> Prefix | None:
-        return self.prefix if self.source else None
+        return self.prefix if self.parts else None
 
     @property
     def prefill(self) -> Prefill | None:
@@ -75,12 +79,23 @@ class Folder:
             if len(self.problems) > _MOST_PROBLEMS:
                 del self.problems[next(iter(self.problems))]
 
+    def forget_problems_with(self, name: str) -> None:
+        """Of a source or options. One ask's own options concern no other."""
+        if not name.endswith(f".{names.OPTIONS}"):
+            return self.problems.clear()
+        for ending in names.OPTIONS, names.ASK, names.SAY:
+            self.problems.pop(name.removesuffix(names.OPTIONS) + ending, None)
+        return None
+
     def linger(self) -> None:
         if self.prefix:
             self._prefixes.linger(self.prefix)
 
     async def fill(self, view: View, *, strict: bool = True, counted: bool = True) -> Usage:
         return await self._prefills.fill(view, strict=strict, counted=counted)
+
+    def store_turn(self, view: View, reply_left: trio.Event) -> None:
+        self._prefills.start(view, Prefill.after_reply(reply_left))
 
     def prefill_soon(self, *, unattended: bool = True) -> None:
         if (prefix := self.live_prefix) and not prefix.unknown_model:
@@ -109,7 +124,7 @@ class Folder:
             prefix.view.record_use(Usage(reused_tokens=prefix.view.record.tokens))
             prefix.view.record.was_ready = True
             self._prefixes.share(prefix.view)
-        elif not self._tree.open[prefix.source].rewriters:
+        elif not any(self._tree.open[part].rewriters for part in prefix.parts):
             self.prefill_soon()
         self._prefills.settled.ring()
 

@@ -20,11 +20,12 @@ from kvfs.names import (
     is_answer,
     is_options,
 )
-from kvfs.namespace.asks import UNANSWERED, Asks
+from kvfs.namespace.asks import Asks
 from kvfs.namespace.copying import TOOLS, Act, Call, Copy, Phase
 from kvfs.namespace.evidence import as_meta
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.pairs import Author
+from kvfs.namespace.remarks import UNANSWERED
 from kvfs.prefixes.registry import Prefixes
 from kvfs.processes import Process, has_ended
 from kvfs.tasks import Tasks
@@ -101,7 +102,7 @@ class Folders:
         folder, gone = self[directory], name not in directory.children
         if name == CHUNKS and folder.prefix is None:  # it has lingered long enough
             folder.close_intake()
-        if name in SOURCES and folder.source:
+        if name in SOURCES and folder.parts:
             folder.displaced.clear_names()
         if is_answer(name):
             self._adopt(folder, name)
@@ -109,7 +110,7 @@ class Folders:
             folder.pairs.new.pop(name, None)
         if name in SOURCES or is_options(name):
             if gone:  # a line about it may quote it
-                folder.problems.clear()
+                folder.forget_problems_with(name)
             self._asks.follow_all(folder)
         self._asks.follow(folder, name, node)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfs.files.node import Node
-from kvfs.names import SOURCES, ask_name, is_answer, is_options
-from kvfs.namespace.evidence import ANOTHER_ASK, Meta, Receipt, seal
+from kvfs.names import SAY, SOURCES, ask_name, is_answer, is_options, is_say
+from kvfs.namespace.evidence import ANOTHER_ASK, SAID, Meta, Receipt, seal
 
 
 def receipt_of(answer: Node) -> Receipt | None:
@@ -19,12 +19,18 @@ def listed_receipt(answer: Node, ask: Node | None) -> Receipt:
     beside = seal(ask.digest) if ask else ""
     if (receipt := receipt_of(answer)) is None:
         return Receipt(seal(answer.digest), beside, "")
+    if receipt.context == SAID:
+        return receipt._replace(ask=beside)
     return receipt if receipt.ask == beside else receipt._replace(ask=beside, context=ANOTHER_ASK)
 
 
 def listed_inputs(directory: Node) -> dict[str, str]:
     files = directory.children.items()
     return {name: seal(file.digest) for name, file in files if name in SOURCES or is_options(name)}
+
+
+def listed_says(directory: Node) -> dict[str, str]:
+    return {name: seal(file.digest) for name, file in directory.children.items() if is_say(name)}
 
 
 class Author(NamedTuple):
@@ -78,6 +84,10 @@ class Pairs:
         receipt, came = self.receipt_for(answer), self.new.get(ask_name(answer.name))
         return bool(receipt and receipt.ask == ask and came and not came.again)
 
+    def has_listed_say(self, name: str, text: str) -> bool:
+        """`text` is its seal."""
+        return self._meta is not None and self._meta.says.get(name) == text
+
     def has_listed_inputs(self, directory: Node, *, whole: bool) -> bool:
         """Whether the source and options are those in the copied meta.json, or some of them."""
         here, listed = listed_inputs(directory), self._meta.inputs if self._meta else {}
@@ -96,6 +106,7 @@ class Pairs:
     def forget(self, answer: str) -> None:
         self.new.pop(answer, None)
         self.new.pop(ask_name(answer), None)
+        self.new.pop(ask_name(answer, SAY), None)
 
     def expect_no_more(self) -> None:
         for name in self._since_last_copy:

@@ -14,7 +14,7 @@ from kvfs.namespace.ask import Ask
 from kvfs.namespace.asks import Asks
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
-from kvfs.namespace.pairs import listed_inputs, listed_receipt
+from kvfs.namespace.pairs import listed_inputs, listed_receipt, listed_says
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.registry import Prefixes
 from kvfs.processes import pid_namespace
@@ -45,7 +45,7 @@ class Reports:
 
     def status(self, folder: Folder) -> bytes:
         state = self._state(folder, folder.prefix) if folder.prefix else "ready"
-        if folder.source is None and folder.sourceless_asks:
+        if not folder.parts and folder.sourceless_asks:
             state = f"error: there is no source: name it {' or '.join(SOURCES)}"
         lines = [state, *filter(None, [folder.prefix and folder.prefix.unknown_model])]
         for name, problem in folder.problems.items():
@@ -64,12 +64,12 @@ class Reports:
             "exclusive_bytes": sum(blob.size for blob in blobs if prefix.owns(blob)),
             "model": prefix.view.model.name,
             "created": _time(record.created),
-            "modified": _time(prefix.source.mtime_ns / 1e9),
+            "modified": _time(max(part.mtime_ns for part in prefix.parts) / 1e9),
             "used": _time(prefix.view.claim.used),
             "last": record.last and _rounded(record.last),
             "inputs": listed_inputs(prefix.directory),
             "answers": _receipts(prefix.directory),
-        }
+        } | ({"says": says} if (says := listed_says(prefix.directory)) else {})
 
     async def model(self) -> dict[str, Any]:
         return await self._models.default.description()
@@ -98,7 +98,7 @@ class Reports:
         for folder, prefix in prefixes:
             path = prefix.directory.path or "."
             owners |= {prefill.job: path for prefill in self._prefixes.prefills.of(prefix)}
-            asks |= {f"{path}/{ask_name(name)}": ask for name, ask in folder.asks.items()}
+            asks |= {f"{path}/{ask.name}": ask for ask in folder.asks.values()}
         owners |= {ask.answer.job: name for name, ask in asks.items()}
         jobs = (j for model in self._models for j in model.runner.jobs if not j.request.state_file)
         work = [_progress(owners.get(job, "HTTP request"), job) for job in jobs]

@@ -18,10 +18,9 @@ class Standing:
 
     def context(self, folder: Folder, answer: str) -> str:
         """The seal of the source and options, as a reader would get them."""
-        source, options = folder.source, options_files(self._tree, folder.directory, answer)
-        assert source is not None
-        digests = (self._tree.open.digest(node) for node in (source, *options.values()))
-        return seal(source.name.encode(), *digests)
+        parts, options = folder.parts, options_files(self._tree, folder.directory, answer)
+        digests = (self._tree.open.digest(node) for node in (*parts, *options.values()))
+        return seal(" ".join(part.name for part in parts).encode(), *digests)
 
     def is_faithful_copy(self, folder: Folder, ask: Ask, old: Node, *, whole: bool) -> bool:
         """Whether a copy has brought the pair just as its meta.json describes it.
@@ -57,7 +56,7 @@ class Standing:
         if folder.copy.going or old.name in folder.pairs.new:
             return False
         if (receipt := receipt_of(old)) is None:
-            return not ask.put and folder.source is not None
+            return not ask.put and bool(folder.parts)
         whole = not self._tree.open[ask.file].writers
         return not ask.put or (whole and receipt.ask != seal(ask.file.digest))
 

@@ -10,6 +10,7 @@ from kvfs.bell import Bell
 from kvfs.errors import KvfsError, Stopped, describe
 from kvfs.files.tree import Tree
 from kvfs.models.prompts import Reading
+from kvfs.prefixes.log import Log
 from kvfs.prefixes.prefix import Prefix
 from kvfs.prefixes.view import View
 from kvfs.runner.job import Job, Usage
@@ -23,7 +24,7 @@ class Prefill:
     strict: bool = True
     # Nobody has to wait for it, so it goes on when those who do are interrupted.
     unattended: bool = False
-    # It only tidies up once an HTTP reply has left, whose last checkpoint is then in `marks`.
+    # It only tidies up once a reply has left, whose last checkpoint is then in `marks`.
     reply_left: trio.Event | None = None
     marks: Sequence[int] = ()
     # Whether it is a request of its own in the hit rate, or a part of another.
@@ -37,6 +38,10 @@ class Prefill:
     error: Exception | None = None
     done: trio.Event = field(default_factory=trio.Event)
 
+    @classmethod
+    def after_reply(cls, left: trio.Event, marks: Sequence[int] = ()) -> "Prefill":
+        return cls(strict=False, unattended=True, reply_left=left, marks=marks, counted=False)
+
     @property
     def patient(self) -> bool:
         return self.reply_left is not None
@@ -49,7 +54,8 @@ class Prefill:
 
 
 class Prefills:
-    def __init__(self, tree: Tree, tasks: Tasks, ended: Callable[[View], object]) -> None:
+    def __init__(self, tree: Tree, tasks: Tasks, log: Log, ended: Callable[[View], object]) -> None:
+        self._log = log
         self.settled = Bell()  # rung whenever one ends
         self._tree, self._tasks, self._ended = tree, tasks, ended
         self._running: dict[View, Prefill] = {}
@@ -133,6 +139,9 @@ class Prefills:
                 raise
         finally:
             view.prefix.save()
+            kind = "idle" if prefill.patient else "prefill"
+            fault = prefill.error or (None if prefill.job else Stopped())
+            self._log.add(kind, view.prefix.directory, None, view.model.name, prefill.job, fault)
             if not prefill.patient:
                 await self._tree.try_commit()
             if self.get(view) is prefill:

@@ -9,6 +9,7 @@ from kvfs.models.models import Models
 from kvfs.names import AUTO, OPTIONS, PIN, PROMPT
 from kvfs.prefixes.options_file import chosen_model
 from kvfs.prefixes.record import Extent, Record, pack_records, unpack_records
+from kvfs.prefixes.source import extent_of
 from kvfs.prefixes.view import Kept, View
 from kvfs.runner.claim import Claim, Stake
 from kvfs.store.index import Blob
@@ -17,9 +18,11 @@ from kvfs.store.store import Loss, Store
 
 
 class Prefix:
-    def __init__(self, source: Node, note: bytes, tree: Tree, store: Store, models: Models) -> None:
-        assert source.parent is not None
-        self.directory, self.source, self.source_name = source.parent, source, source.name
+    def __init__(
+        self, parts: list[Node], note: bytes, tree: Tree, store: Store, models: Models
+    ) -> None:
+        assert parts[0].parent is not None
+        self.directory, self.parts, self.source_name = parts[0].parent, parts, parts[-1].name
         self.gone = False
         self.views: dict[Model, View] = {}
         self._tree, self._store, self._models = tree, store, models
@@ -62,12 +65,20 @@ class Prefix:
     # What it is now
 
     @property
+    def source(self) -> Node:
+        return self.parts[-1]
+
+    @property
     def extent(self) -> Extent:
-        return Extent(self.source.size, self.source.digest)
+        return extent_of(self.parts)
 
     @property
     def has_source(self) -> bool:
         return not self.gone and self.directory.children.get(self.source_name) is self.source
+
+    @property
+    def readers(self) -> int:
+        return self.parts[0].readers & self.source.readers
 
     @property
     def in_auto(self) -> bool:
@@ -75,7 +86,7 @@ class Prefix:
 
     @property
     def is_being_edited(self) -> bool:
-        return bool(self._tree.open[self.source].writable)
+        return any(self._tree.open[part].writable for part in self.parts)
 
     @property
     def records(self) -> list[Record]:
@@ -97,10 +108,10 @@ class Prefix:
 
     # Changes
 
-    def rewritten(self, source: Node) -> None:
+    def rewritten(self, parts: list[Node]) -> None:
         """The source has other text now, or is another file."""
         self.keep_old_text()
-        self.source, self.source_name = source, source.name
+        self.parts, self.source_name = parts, parts[-1].name
         self._forget_details()
         self.repin()
 
@@ -184,6 +195,8 @@ class Prefix:
     def _begins_with(self, extent: Extent | None) -> bool:
         if extent is None or extent == self.extent:
             return extent is not None
+        if len(self.parts) > 1:
+            return False
         try:
             return digest(self._tree.read(self.source)[: extent.size]) == extent.digest
         except OSError:

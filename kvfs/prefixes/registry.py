@@ -1,7 +1,6 @@
 """Every prefix. They follow the tree: one comes with its source, and goes a while after it."""
 
 import math
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,9 +12,10 @@ from kvfs.files.node import Node
 from kvfs.files.tree import Change, Tree
 from kvfs.models.models import Models
 from kvfs.names import CHUNKS, PIN, SOURCES
+from kvfs.prefixes.log import Log
 from kvfs.prefixes.prefills import Prefills
 from kvfs.prefixes.prefix import Prefix
-from kvfs.prefixes.record import Extent
+from kvfs.prefixes.source import parts_in, text_of
 from kvfs.prefixes.view import View
 from kvfs.store.remote import Remote
 from kvfs.store.store import Store
@@ -23,15 +23,6 @@ from kvfs.tasks import Tasks
 
 # Editors remove a file to save it, and scripts cut one short to write it in parts.
 LINGER_SECONDS = 3.0
-
-
-def source_in(directory: Node) -> Node | None:
-    files = filter(None, map(directory.children.get, SOURCES))
-    return next((file for file in files if stat.S_ISREG(file.access.mode)), None)
-
-
-def text_of(source: Node | None) -> tuple[str, Extent] | None:
-    return (source.name, Extent(source.size, source.digest)) if source else None
 
 
 class Prefixes:
@@ -42,14 +33,15 @@ class Prefixes:
         models: Models,
         tasks: Tasks,
         remote: Remote | None,
+        log: Log,
         *,
         shares_auto: bool,
     ) -> None:
-        self.prefills = Prefills(tree, tasks, self._prefilled)
+        self.prefills = Prefills(tree, tasks, log, self._prefilled)
         self._tree, self._store, self._models, self._tasks = tree, store, models, tasks
         self._remote, self._shares_auto = remote, shares_auto
         self._prefixes: dict[Node, Prefix] = {}
-        self._texts: dict[Prefix, tuple[str, Extent] | None] = {}
+        self._texts: dict[Prefix, tuple[object, ...]] = {}
         # Those that keep an old text's state, and until when at the least if they linger.
         # That time is infinite until the change is over.
         self._restless: dict[Prefix, float | None] = {}
@@ -58,8 +50,8 @@ class Prefixes:
         self._trimmed = Bell()
         notes = tree.stored_notes()
         for node in tree.root.walk():
-            if source := source_in(node):
-                self._add(source, notes.get(node.id, b""))
+            if parts := parts_in(node):
+                self._add(parts, notes.get(node.id, b""))
             elif node.id in notes:
                 tree.annotate(node, bytes)  # its source went just before a crash
         store.sweep()
@@ -77,7 +69,7 @@ class Prefixes:
 
     def share(self, view: View) -> None:
         if self._remote and (self._shares_auto or not view.prefix.in_auto):
-            self._remote.share((blob.key for blob in view.blobs()), view.prefix.source.readers)
+            self._remote.share((blob.key for blob in view.blobs()), view.prefix.readers)
 
     def linger(self, prefix: Prefix) -> None:
         """Keep the old text's state for a while after the source has come to rest."""
@@ -105,9 +97,9 @@ class Prefixes:
         self._copied_into.clear()
         await self.stop_lingering()
 
-    def _add(self, source: Node, note: bytes = b"") -> Prefix:
-        prefix = Prefix(source, note, self._tree, self._store, self._models)
-        self._prefixes[prefix.directory], self._texts[prefix] = prefix, text_of(source)
+    def _add(self, parts: list[Node], note: bytes = b"") -> Prefix:
+        prefix = Prefix(parts, note, self._tree, self._store, self._models)
+        self._prefixes[prefix.directory], self._texts[prefix] = prefix, text_of(parts)
         return prefix
 
     def _follow(self, change: Change) -> None:
@@ -124,18 +116,18 @@ class Prefixes:
             self._prefixes[directory].repin()
 
     def _follow_source(self, directory: Node) -> None:
-        source, prefix = source_in(directory), self.get(directory)
+        parts, prefix = parts_in(directory), self.get(directory)
         if prefix is None:
-            if source:
-                self._restless[self._add(source)] = None
+            if parts:
+                self._restless[self._add(parts)] = None
             return
-        old, self._texts[prefix] = self._texts[prefix], text_of(source)
-        if source is None:
+        old, self._texts[prefix] = self._texts[prefix], text_of(parts)
+        if len(parts) < len(old):
+            self.linger(prefix)
+        if not parts:
             self.prefills.stop(prefix)
-            if old:
-                self.linger(prefix)
-        elif old != self._texts[prefix] or source is not prefix.source:
-            prefix.rewritten(source)
+        elif old != self._texts[prefix] or parts != prefix.parts:
+            prefix.rewritten(parts)
             self._restless.setdefault(prefix, None)
             self.prefills.stop_outdated(prefix)
         self._rest_soon(prefix)

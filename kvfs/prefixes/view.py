@@ -145,8 +145,8 @@ class View:
         try:
             if (ids := self.record.ids) is not None:
                 return await self.model.prompt(lambda prompts: prompts.exactly(unpack_tokens(ids)))
-            name, data = self.prefix.source_name, await self._tree.fetch(self.prefix.source)
-            return await self.model.prompt(lambda prompts: prompts.source(name, data))
+            files = {part.name: await self._tree.fetch(part) for part in self.prefix.parts}
+            return await self.model.prompt(lambda prompts: prompts.source(files))
         except KvfsError as error:
             return error
 

@@ -1,6 +1,7 @@
 """An answer in the making, as asks and HTTP requests both see it."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import trio
 
@@ -39,6 +40,24 @@ class Answer:
     def prompt_tokens(self) -> int:
         assert self.job is not None
         return len(self.job.chain)
+
+    @property
+    def cached_tokens(self) -> int:
+        return min(self.usage.reused_tokens, self.prompt_tokens)
+
+    @property
+    def finish_reason(self) -> str | None:
+        reason = self.usage.finish_reason
+        return "tool_calls" if self.reply.calls and reason == "stop" else reason
+
+    def counts(self) -> dict[str, Any]:
+        """As OpenAI's chat completions give them."""
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.usage.generated_tokens,
+            "total_tokens": self.prompt_tokens + self.usage.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
 
     def submit(self, runner: Runner, request: Request) -> Job:
         self.job = runner.submit(request, self._changed)

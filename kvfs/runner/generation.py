@@ -1,12 +1,16 @@
 """One answer being generated: tokens in, text out. It advances on the engine's thread."""
 
 import codecs
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import MISSING, fields, replace
+from typing import Any
+
+import numpy as np
 
 from kvfs.chat.reply import Reply
-from kvfs.engine.messages import Drawn, Resumption, Sampling
+from kvfs.engine.messages import TILE, Drawn, Resumption, Sampling
 from kvfs.engine.vocabulary import Vocabulary
-from kvfs.errors import KvfsError
+from kvfs.errors import BadInput, KvfsError
 from kvfs.guide import Guide
 from kvfs.options import Options
 from kvfs.tokens import Tokens
@@ -28,9 +32,12 @@ class Generation:
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.is_malformed = False  # it ended before its grammar or schema allowed
-        names = (field.name for field in fields(Sampling) if field.name != "guide")
+        names = (field.name for field in fields(Sampling) if field.default is MISSING)
         vocabulary.check(sampling := Sampling(*(getattr(options, name) for name in names)))
-        self.sampling = replace(sampling, guide=guide)
+        self._labels = options.choices or []
+        self.sampling = replace(sampling, guide=guide, choices=_tokenized(vocabulary, self._labels))
+        self.probabilities: dict[str, float] | None = None  # of the choices
+        self.odds: list[dict[str, Any]] | None = [] if options.wants_odds else None
         self._has_schema = options.json_schema is not None
         self._vocabulary = vocabulary
         self._limit = limit
@@ -55,13 +62,27 @@ class Generation:
         except Exception as error:
             self.error, self.finish_reason = error, "error"
 
-    def _take(self, token: int, may_end: bool) -> None:
+    def choose(self, scores: list[float]) -> None:
+        """By the logprob of each choice."""
+        shares = np.exp(np.array(scores) - np.logaddexp.reduce(scores)).tolist()
+        self.probabilities = dict(zip(self._labels, shares, strict=True))
+        self.reply.feed(self._labels[int(np.argmax(scores))], last=True)
+        self.finish_reason = "stop"
+
+    def _described(self, token: int, logprob: float) -> dict[str, Any]:
+        piece = self._vocabulary.piece(token)
+        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": [*piece]}
+
+    def _take(self, token: int, may_end: bool, odds: Sequence[tuple[int, float]]) -> None:
         reason, piece = None, b""
         self.tokens.append(token)
         self.reasoning_tokens += self.reply.is_reasoning
         if self._vocabulary.ends_turn(token):
             reason = "stop"
         else:
+            if self.odds is not None:
+                own, *likeliest = (self._described(*one) for one in odds)
+                self.odds.append(own | {"top_logprobs": likeliest})
             piece = self._vocabulary.piece(token)
             if self._vocabulary.is_control(token) and piece not in self._markers:
                 piece = b""
@@ -74,3 +95,10 @@ class Generation:
         if reason == "length" or (stop and self._has_schema):
             self.is_malformed = not may_end
         self.finish_reason = reason  # last, since the event loop may be looking
+
+
+def _tokenized(vocabulary: Vocabulary, labels: list[str]) -> list[list[int]]:
+    found = [tokens.tolist() for tokens in vocabulary.plain(labels)]
+    if not all(0 < len(tokens) < TILE for tokens in found):
+        raise BadInput(f"choices: each must have from 1 to {TILE - 1} tokens")
+    return found

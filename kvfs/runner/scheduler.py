@@ -167,7 +167,7 @@ class Scheduler:
     # Steps
 
     def _next(self) -> list[Task]:
-        """One prompt to read, or all the tasks that generate.
+        """Prompts to read, or all the tasks that generate.
 
         A prompt that can be finished in one step goes first. Longer ones take turns, and
         generation gets as much time as they do.
@@ -181,7 +181,21 @@ class Scheduler:
         urgent = [t for t in reading if t.unread <= _SHARED_STEP_TOKENS or t.last_step < overdue]
         if generating and not urgent and self._generation_credit > 0:
             return generating
-        return [min(urgent or reading, key=lambda task: (task.served, task.last_step))]
+        first = min(urgent or reading, key=lambda task: (task.served, task.last_step))
+        return self._with_companions(first, reading)
+
+    def _with_companions(self, first: Task, reading: list[Task]) -> list[Task]:
+        """Short questions about one text share a step, which then reads that text's state once."""
+        tasks, room, length = [first], BATCH_TOKENS - first.unread, first.sequence.length
+        if self._engine.layout.checkpointed or first.unread > _SHARED_STEP_TOKENS:
+            return tasks
+        for task in reading:
+            if task is not first and task.unread <= min(_SHARED_STEP_TOKENS, room):
+                shared = shared_length(task.sequence.tokens, first.sequence.tokens)
+                if max(task.sequence.length, length) - shared <= _SHARED_STEP_TOKENS:
+                    tasks.append(task)
+                    room -= task.unread
+        return tasks
 
     def _presses(self, task: Task) -> bool:
         """A patient task may be for a conversation that is over, as after an agent's summary."""
@@ -198,7 +212,7 @@ class Scheduler:
         try:
             if tasks[0].unread:
                 most = BATCH_TOKENS if len(self.running) == 1 else _SHARED_STEP_TOKENS
-                await self._engine.run(self._stepper.prefill, tasks[0], most)
+                await self._engine.run(self._stepper.prefill, tasks, most)
                 self._generation_credit = time.perf_counter() - started
             else:
                 await self._engine.run(self._stepper.generate, tasks)

@@ -13,29 +13,27 @@ class Stepper:
         self._engine = engine
         self._counts = counts
 
-    def prefill(self, task: Task, most: int) -> None:
-        """Read up to `most` tokens of one prompt.
-
-        Prompts never share a batch. Its shape changes the logits slightly, and a request's
-        answer should not depend on what else happened to be running.
-        """
-        job, sequence = task.job, task.sequence
-        count = min(task.stretch, most)
-        if 0 < task.stretch - count < TILE < count:
-            count -= TILE  # leave the next step enough to fill a tile
-        start, end = sequence.length, sequence.length + count
-        generation = task.due_generation  # once, since a cancel on the event loop changes it
-        last = generation and count == task.unread
-        resumes = generation.resumption(sequence.tokens) if generation and last else None
-        span = Span(sequence.id, start, sequence.tokens[start:end], int(resumes is not None))
-        decoded = self._engine.worker.decode(span, resumes)
-        self._count([task], decoded)
-        sequence.length = end
-        job.position = min(end, len(job.chain))
-        job.usage.computed_tokens += count
-        self._counts.computed_tokens += count
-        if resumes:
-            self._advance(task, decoded.drew[0])
+    def prefill(self, tasks: Sequence[Task], most: int) -> None:
+        """Read up to `most` tokens of each prompt."""
+        spans, resumes = [], {}
+        for task in tasks:
+            sequence, count = task.sequence, min(task.stretch, most)
+            if 0 < task.stretch - count < TILE < count:
+                count -= TILE  # leave the next step enough to fill a tile
+            generation = task.due_generation  # once, since a cancel on the event loop changes it
+            if generation and count == task.unread:
+                resumes[task] = generation.resumption(sequence.tokens)
+            tokens = sequence.tokens[sequence.length : sequence.length + count]
+            spans.append(Span(sequence.id, sequence.length, tokens, int(task in resumes)))
+        decoded = self._engine.worker.decode(spans, [*resumes.values()])
+        self._count(tasks, decoded)
+        for task, span in zip(tasks, spans, strict=True):
+            task.sequence.length += len(span.tokens)
+            task.job.position = min(task.sequence.length, len(task.job.chain))
+            task.job.usage.computed_tokens += len(span.tokens)
+            self._counts.computed_tokens += len(span.tokens)
+        for task, drew in zip(resumes, decoded.drew, strict=True):
+            self._advance(task, drew)
 
     def generate(self, tasks: Sequence[Task]) -> None:
         """Generate for several tasks at once, until one ends or a short while has passed."""
@@ -55,6 +53,8 @@ class Stepper:
     def _advance(self, task: Task, drew: Drew) -> None:
         generation, taken = task.job.generation, 0
         assert generation is not None
+        if drew.scores:
+            generation.choose(drew.scores)
         for drawn in drew.tokens:
             if generation.finish_reason is None:
                 generation.advance(drawn)

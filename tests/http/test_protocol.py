@@ -84,7 +84,7 @@ def test_what_cannot_be_served_gets_a_400_that_says_so(serve):
     for messages, options, cause in [
         (image, {}, "cannot use a part of type image_url"),
         (HELLO, {"n": 2}, "n=2 is not supported"),
-        (HELLO, {"logprobs": True}, "logprobs=True is not supported"),
+        (HELLO, {"top_logprobs": 99}, "top_logprobs"),
         (HELLO, {"tools": tools}, "does not show how a call"),
         (HELLO, {"tool_choice": "required"}, "there are no tools"),
         (HELLO, {"temperature": -1}, "temperature"),

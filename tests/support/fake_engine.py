@@ -42,6 +42,9 @@ class FakeVocabulary:
     def tokenize(self, text, restore=None):
         return as_tokens(text.encode())
 
+    def plain(self, texts):
+        return [*map(self.tokenize, texts)]
+
     def check(self, sampling):
         pass
 
@@ -63,8 +66,8 @@ class FakeWorker:
         self.decoded = 0
         self.before_decode = lambda spans: None  # where a test can put a fault
 
-    def decode(self, span, resumes):
-        return self._decode([span])
+    def decode(self, spans, resumes):
+        return self._decode(spans)
 
     def generate(self, sequences, one_step):
         cells = ((sequence, self.cells[sequence]) for sequence in sequences)

@@ -45,7 +45,7 @@ class Context:
         # More than one micro-batch in a decode corrupts a fragmented sliding-window cache.
         params.n_batch = params.n_ubatch = BATCH_TOKENS
         params.n_seq_max = self.sequences + (not whole)
-        params.n_outputs_max = max(params.n_seq_max, TILE * (not whole))
+        params.n_outputs_max = max(params.n_seq_max, TILE)
         params.n_rs_seq = snapshots * model.is_recurrent
         params.kv_unified = not whole
         params.swa_full = False
@@ -88,6 +88,17 @@ class Context:
         """Before its last decode, a window's or a recurrent layer's state needs a checkpoint."""
         if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
             raise Failed("llama.cpp cannot shorten a sequence")
+
+    @contextmanager
+    def trying(self, sequence: int, length: int) -> Iterator[None]:
+        """Undoes one decode of less than a tile, on any kind of model."""
+        saved = None if self.most_back == TILE - 1 else self.save_checkpoint(sequence)
+        yield
+        if saved is None:
+            self.take_back(sequence, length)
+        else:
+            self.fork(sequence, sequence, length)
+            self.load_checkpoint(sequence, saved)
 
     def fork(self, source: int, target: int, length: int) -> None:
         """Make `target` the first `length` tokens of `source`, which may be itself.

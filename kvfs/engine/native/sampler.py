@@ -27,24 +27,16 @@ class Sampler:
         self._biased, self._bias = list(bias), np.array(list(bias.values()), np.float32)
         self._constraint = constraint_for(model.vocabulary, options)
         self._ends_turn, self._end = model.ends_turn, llama.llama_vocab_eos(model.vocabulary)
+        self._alternatives = options.alternatives
         plain = options.temperature == 0 and not _penalizes(options)
         self._chain = None if plain else _chain(model.vocabulary_size, options)
         self._seeds = random.Random(options.seed) if options.temperature else None
 
     def sample(self, logits: Logits) -> Drawn:
-        if self._biased:
-            logits = logits.copy()
-            logits[self._biased] += self._bias
-        token = self._choose(logits)
-        if self._constraint and not self._constraint.allows(token):
-            logits = np.where(self._constraint.allowed(), logits, np.float32(-np.inf))
-            if not np.isfinite(logits.max()):  # a grammar aborts on a token that it refuses
-                raise Failed("the grammar or schema allows no next token")
-            token = self._choose(logits)
-        self.accept(token)
-        if not self._constraint or self._end < 0 or self._ends_turn(token):
-            return Drawn(token, True)
-        return Drawn(token, self._constraint.allows(self._end))
+        self.accept(token := self._draw(logits))
+        held = self._constraint if self._end >= 0 and not self._ends_turn(token) else None
+        odds = [] if self._alternatives is None else _odds(logits, token, self._alternatives)
+        return Drawn(token, held is None or held.allows(self._end), odds)
 
     def accept(self, token: int) -> None:
         if self._constraint:
@@ -54,12 +46,37 @@ class Sampler:
             if self._seeds:  # so that accepting an answer's tokens again restores its randomness
                 self._chain.reseed(self._seeds.randrange(_RANDOM_SEED))
 
+    def _draw(self, logits: Logits) -> int:
+        if self._biased:
+            logits = logits.copy()
+            logits[self._biased] += self._bias
+        token = self._choose(logits)
+        if self._constraint and not self._constraint.allows(token):
+            logits = np.where(self._constraint.allowed(), logits, np.float32(-np.inf))
+            if not np.isfinite(logits.max()):  # a grammar aborts on a token that it refuses
+                raise Failed("the grammar or schema allows no next token")
+            token = self._choose(logits)
+        return token
+
     def _choose(self, logits: Logits) -> int:
         if self._chain is None:
             return int(logits.argmax())
         candidates, selected = self._chain.apply(np.arange(len(logits), dtype=np.int32), logits)
         token = int(candidates["id"][selected])
         return token if np.isfinite(logits[token]) else int(logits.argmax())
+
+
+def logprobs(logits: Logits) -> Logits:
+    """The model's own, before any bias, constraint or temperature."""
+    shifted: Logits = np.maximum(logits - logits.max(), -9999)  # JSON has no infinity
+    total: np.float32 = np.log(np.exp(shifted).sum())
+    return shifted - total
+
+
+def _odds(logits: Logits, token: int, count: int) -> list[tuple[int, float]]:
+    each = logprobs(logits)
+    likeliest = sorted(np.argpartition(-each, count)[:count].tolist(), key=lambda t: -each[t])
+    return [(one, float(each[one])) for one in (token, *likeliest)]
 
 
 def _penalizes(options: Sampling) -> bool:

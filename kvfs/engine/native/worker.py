@@ -11,18 +11,20 @@ from kvfs.engine.costs import Costs
 from kvfs.engine.messages import (
     NUDGE_OFFSET,
     Decoded,
+    Drew,
     NoRoom,
     NotANumber,
     Resumption,
     Span,
     Unusable,
 )
-from kvfs.engine.native.context import Context
+from kvfs.engine.native.context import Context, Logits
 from kvfs.engine.native.generating import Writer, generate
 from kvfs.engine.native.ggml import device_names, free_gpu_bytes, tensor_sizes
 from kvfs.engine.native.model import Model
 from kvfs.engine.native.probe import probe
 from kvfs.engine.native.restoring import Restorer
+from kvfs.engine.native.scoring import Scorer
 from kvfs.engine.native.timing import measure
 from kvfs.engine.offload import Survey
 from kvfs.engine.settings import Layout, Mode, Settings
@@ -38,7 +40,7 @@ class Worker:
     def __init__(self, note: int) -> None:
         self._note = note
         self._captures: dict[int, memoryview] = {}
-        self._writers: dict[int, Writer] = {}  # by sequence
+        self._answering: dict[int, Writer | Scorer] = {}  # by sequence
 
     # Starting
 
@@ -74,20 +76,24 @@ class Worker:
 
     # Computing
 
-    def decode(self, span: Span, resumes: Resumption | None) -> Decoded:
-        """Read a part of a prompt. With `resumes` it is the last, and a token is drawn."""
+    def decode(self, spans: Sequence[Span], resumes: Sequence[Resumption]) -> Decoded:
+        """Read parts of prompts. Each that wants logits is the last, and begins its answer."""
         started = time.perf_counter()
-        rows = self._context.decode([span])
+        rows = self._context.decode(spans)
         seconds = time.perf_counter() - started
-        if not resumes:
-            return Decoded([], seconds)
-        writer = Writer(self._model, self._context, span.sequence, resumes)
-        self._writers[span.sequence] = writer
-        writer.draw(rows)
-        return Decoded([writer.report()], seconds)
+        ends = [span for span in spans if span.rows]
+        return Decoded([*map(self._begin, ends, resumes, rows)], seconds)
 
     def generate(self, sequences: Sequence[int], one_step: bool) -> Decoded:
-        writers = [self._writers[sequence] for sequence in sequences]
+        """Labels are short, so they go first."""
+        answers, started = (
+            [self._answering[sequence] for sequence in sequences],
+            time.perf_counter(),
+        )
+        if scorer := next((answer for answer in answers if isinstance(answer, Scorer)), None):
+            scorer.step()
+            return Decoded([answer.report() for answer in answers], time.perf_counter() - started)
+        writers = [answer for answer in answers if isinstance(answer, Writer)]
         return generate(self._context, writers, lambda: not (one_step or self._is_nudged()))
 
     def fork(self, source: int, target: int, length: int) -> None:
@@ -131,6 +137,15 @@ class Worker:
 
     def save_file(self, sequence: int, tokens: Tokens, path: str) -> None:
         self._context.save_file(sequence, tokens, path)
+
+    def _begin(self, span: Span, resumes: Resumption, logits: Logits) -> Drew:
+        answer: Writer | Scorer
+        if labels := resumes.sampling.choices:
+            answer = Scorer(self._context, span, labels, logits)
+        else:
+            (answer := Writer(self._model, self._context, span.sequence, resumes)).draw([logits])
+        self._answering[span.sequence] = answer
+        return answer.report()
 
     def _is_nudged(self) -> bool:
         if nudged := os.pread(self._note, 1, NUDGE_OFFSET) == b"\1":

@@ -12,6 +12,7 @@ from kvfs.http.dialects.completions_out import ChatWriter, TextWriter
 from kvfs.http.requests import Body, ChatBody, Format, Wire
 from kvfs.inputs import Many
 from kvfs.models.replying import ToolUse
+from kvfs.options import NamedTool, ToolChoice
 from kvfs.runner.answer import Answer
 
 
@@ -32,17 +33,9 @@ class _Common(Body):
         return given.model_copy(update={"own": given.json_schema.own or given.own})
 
 
-class _Name(Wire):
-    name: str
-
-
-class _Named(Wire):
-    function: _Name
-
-
 class _Allowed(Wire):
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[_Named]
+    tools: Many[NamedTool]
 
 
 class _AllowedTools(Wire):
@@ -52,20 +45,18 @@ class _AllowedTools(Wire):
 class ChatRequest(_Common, ChatBody):
     messages: Annotated[Many[Said], SOME_MESSAGES]
     tools: Tools = None
-    tool_choice: Literal["auto", "none", "required"] | _Named | _AllowedTools = "auto"
+    tool_choice: ToolChoice | _AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
 
     @cached_property
     def chat(self) -> Chat:
         choice, several = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, _Named):
-            use = ToolUse.only(choice.function.name)
-        elif isinstance(choice, _AllowedTools):
+        if isinstance(choice, _AllowedTools):
             names = [tool.function.name for tool in choice.allowed_tools.tools]
             use = ToolUse.of(choice.allowed_tools.mode, several, names)
         else:
-            use = ToolUse.of(choice, several)
+            use = ToolUse.chosen(choice, several)
         return self._chat(self.messages, self.tools, use, self.reasoning_effort)
 
     def writer(self, answer: Answer, model: str) -> ChatWriter:

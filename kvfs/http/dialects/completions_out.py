@@ -2,10 +2,12 @@
 
 import secrets
 import time
+from itertools import accumulate
 
 from kvfs.chat.reply import Part, Text
 from kvfs.http.failures import Failure
 from kvfs.http.writing import Events, Json, Writer
+from kvfs.inputs import without_nulls
 from kvfs.runner.answer import Answer
 
 _NOTHING = Text("content", "")
@@ -20,21 +22,21 @@ class TextWriter(Writer):
         super().__init__(answer, model)
         name = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._common = {"id": name, "created": int(time.time()), "model": model}
-        self._usage_apart = usage_apart
+        self._usage_apart, self._offset = usage_apart, 0
 
     def whole(self) -> Json:
-        choices = [_choice(self._message(), self.finish_reason)]
+        choices = [self._choice(self._message(), self.answer.finish_reason)]
         return self._common | {"object": self.whole_object, "choices": choices} | self._usage()
 
     def wait(self) -> Events:
         return self.write(_NOTHING)
 
     def write(self, part: Part) -> Events:
-        yield self._chunk([_choice(self._delta(part))])
+        yield self._chunk([self._choice(self._delta(part))])
 
     def end(self) -> Events:
         """Usage is always sent, since it is how a client learns what was reused."""
-        end = self._chunk([_choice(self._delta(_NOTHING), self.finish_reason)])
+        end = self._chunk([self._choice(self._delta(_NOTHING), self.answer.finish_reason)])
         if self._usage_apart:
             yield end
         yield (self._chunk([]) if self._usage_apart else end) | self._usage()
@@ -52,14 +54,21 @@ class TextWriter(Writer):
         return self._common | {"object": self.chunk_object, "choices": choices}
 
     def _usage(self) -> Json:
-        generated, prompt = self.answer.usage.generated_tokens, self.answer.prompt_tokens
-        counts = {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        chosen = {"probabilities": self.answer.generation.probabilities}
+        return {"usage": self.answer.counts()} | without_nulls(chosen)
+
+    def _choice(self, body: Json, finish_reason: str | None = None) -> Json:
+        logprobs = None if (odds := self.new_odds()) is None else self._logprobs(odds)
+        return {"index": 0, **body, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _logprobs(self, odds: list[Json]) -> Json:
+        *offsets, self._offset = accumulate((len(o["token"]) for o in odds), initial=self._offset)
+        return {
+            "tokens": [one["token"] for one in odds],
+            "token_logprobs": [one["logprob"] for one in odds],
+            "top_logprobs": [{t["token"]: t["logprob"] for t in o["top_logprobs"]} for o in odds],
+            "text_offset": offsets,
         }
-        return {"usage": counts}
 
 
 class ChatWriter(TextWriter):
@@ -86,6 +95,5 @@ class ChatWriter(TextWriter):
             delta[part.kind] = part.text
         return {"delta": delta}
 
-
-def _choice(body: Json, finish_reason: str | None = None) -> Json:
-    return {"index": 0, **body, "logprobs": None, "finish_reason": finish_reason}
+    def _logprobs(self, odds: list[Json]) -> Json:
+        return {"content": odds, "refusal": None}

@@ -132,6 +132,8 @@ class CountRequest(ChatBody):
 
     @cached_property
     def chat(self) -> Chat:
+        if self.options.wants_odds:
+            raise BadInput("request: logprobs: this protocol has no place for them", "logprobs")
         tools = _Tools(self.tools)
         messages = [*_turns(_Message(role="system", content=self.system), tools)]
         messages += (turn for message in _joined(self.messages) for turn in _turns(message, tools))

@@ -62,14 +62,14 @@ class MessageWriter(BlockWriter):
         return head | {"model": self.model, "content": content, "usage": self._usage()}
 
     def _ending(self) -> Json:
-        reason = _REASONS[self.finish_reason or "stop"]
+        reason = _REASONS[self.answer.finish_reason or "stop"]
         stop = self.answer.reply.stopped_at if reason == "end_turn" else None
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
         return {
-            "input_tokens": self.answer.prompt_tokens - self.cached_tokens,
-            "cache_read_input_tokens": self.cached_tokens,
+            "input_tokens": self.answer.prompt_tokens - self.answer.cached_tokens,
+            "cache_read_input_tokens": self.answer.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.answer.usage.generated_tokens,
         }

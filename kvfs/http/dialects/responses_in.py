@@ -108,6 +108,12 @@ class ResponseRequest(ChatBody):
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _included(cls, fields: Json) -> Json:
+        wanted = "message.output_text.logprobs" in str(fields.get("include"))
+        return fields | {"logprobs": True} if wanted else fields
+
     @cached_property
     def chat(self) -> Chat:
         if not (self.input or self.previous_response_id):

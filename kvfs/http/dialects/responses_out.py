@@ -52,15 +52,16 @@ class ResponseWriter(BlockWriter):
         yield from self._part(block, "added")
 
     def add(self, block: Block, text: str) -> Events:
+        block.odds += (odds := self.new_odds() or [])
         if self._kind(block) != "custom_tool_call":  # whose text is still inside JSON
-            yield self._text(block, "delta", delta=text)
+            yield self._text(block, "delta", odds, delta=text)
 
     def close(self, block: Block) -> Events:
         item, kind = self._item(block), self._kind(block)
         text = item[INPUT] if kind == "custom_tool_call" else block.text
         if kind == "custom_tool_call":
-            yield self._text(block, "delta", delta=text)
-        yield self._text(block, "done", **{_STREAMS[kind][1]: text})
+            yield self._text(block, "delta", [], delta=text)
+        yield self._text(block, "done", block.odds, **{_STREAMS[kind][1]: text})
         yield from self._part(block, "done")
         yield self._event("output_item.done", output_index=block.number, item=item)
 
@@ -80,7 +81,7 @@ class ResponseWriter(BlockWriter):
         return self._head | {"status": status, "output": []} | blanks
 
     def _ended(self, blocks: list[Block]) -> Json:
-        cut, answer = self.finish_reason == "length", self.answer
+        cut, answer = self.answer.finish_reason == "length", self.answer
         generated = answer.usage.generated_tokens
         return self._response("incomplete" if cut else "completed") | {
             "output": [*map(self._item, blocks)],
@@ -88,7 +89,7 @@ class ResponseWriter(BlockWriter):
             "usage": {
                 "input_tokens": answer.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": self.cached_tokens,
+                    "cached_tokens": self.answer.cached_tokens,
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": generated,
@@ -113,7 +114,7 @@ class ResponseWriter(BlockWriter):
         status = "completed" if self.is_whole(block) else "incomplete"
         item: Json = {"id": self._item_id(block), "type": kind, "status": status}
         if kind == "message":
-            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": block.odds}
             return item | {"role": "assistant", "content": [part]}
         if kind == "reasoning":  # some clients read only the one, and some only the other
             return item | {
@@ -138,8 +139,8 @@ class ResponseWriter(BlockWriter):
         kind = self._kind(block)
         return place | {f"{_PARTS[kind][1]}_index": 0} if kind in _PARTS else place
 
-    def _text(self, block: Block, step: str, **text: str) -> Json:
-        more: Json = {"logprobs": []} if block.kind == "content" else {}
+    def _text(self, block: Block, step: str, odds: list[Json], **text: str) -> Json:
+        more: Json = {"logprobs": odds} if block.kind == "content" else {}
         name = f"{_STREAMS[self._kind(block)][0]}.{step}"
         return self._event(name, **self._within(block), **text, **more)
 

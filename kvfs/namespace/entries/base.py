@@ -25,6 +25,7 @@ class Numbering(IntEnum):
     # This and those above it, one for each name. cp copies in the order of inodes, and a
     # directory's own names then come before its files, which proves a copy from its start.
     DERIVED = 6
+    LOG = 15
 
     def inode(self, serial: int) -> int:
         return ((serial - 1) % 2**59 << 4) | self

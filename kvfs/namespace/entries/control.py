@@ -27,7 +27,7 @@ class Control(Derived):
     async def attributes(self) -> Attributes:
         if self.name != names.OVERVIEW:
             return await super().attributes()
-        return _private(self.folder)  # too slow to build for every stat, and it names all prefixes
+        return private(self.folder)  # too slow to build for every stat, and it names all prefixes
 
     async def open(self, flags: int, caller: Caller) -> Handle:
         if self.name == names.QUOTA and writes(flags):
@@ -50,13 +50,11 @@ class Control(Derived):
         return as_json(reports.stats())
 
     def overwrite(self, node: Node, caller: Caller) -> None:
-        data = self.tree.open.content(node)
         if self.name == names.QUOTA:
-            self.set_quota(data)
-        if self.name == names.QUOTA or is_control_report(self.name, data):
+            self.set_quota(self.tree.open.content(node))
             self.tree.remove(node)
         else:
-            self.folder.displaced.set_aside(node, self.name)
+            overwrite_report(self, node)
 
     def set_quota(self, data: bytes, *, apply: bool = True) -> None:
         store = self.store
@@ -95,7 +93,7 @@ class Ctl(Derived):
         self._commands = commands
 
     async def attributes(self) -> Attributes:
-        return _private(self.folder)
+        return private(self.folder)
 
     async def content(self) -> bytes:
         return b""
@@ -135,6 +133,13 @@ class _CommandWriter(Handle):
             self._commands.stop()
 
 
-def _private(folder: Folder) -> Attributes:
+def private(folder: Folder) -> Attributes:
     blank = derived_attributes(folder, 0)
     return blank._replace(access=blank.access._replace(mode=stat.S_IFREG | 0o600))
+
+
+def overwrite_report(report: Derived, node: Node) -> None:
+    if is_control_report(report.name, report.tree.open.content(node)):
+        report.tree.remove(node)
+    else:
+        report.folder.displaced.set_aside(node, report.name)

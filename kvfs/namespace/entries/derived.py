@@ -26,13 +26,17 @@ _IN_PREFIX = (*names.IN_PREFIX, names.TEXT)
 
 def derived_inode(folder: Folder, name: str) -> int:
     among = names.IN_CONTROL if name in names.IN_CONTROL and folder.is_control else _IN_PREFIX
-    return Numbering.DERIVED.inode(folder.directory.id) + among.index(name)  # under 10
+    return Numbering.DERIVED.inode(folder.directory.id) + among.index(name)  # under 9
 
 
 def derived_attributes(folder: Folder, size: int) -> Attributes:
     """A prefix's files are as private as its source, which they would give away."""
-    node = folder.prefix.source if folder.prefix else folder.directory
-    access = Access(stat.S_IFREG | 0o600 | node.access.mode & 0o044, *node.access[1:])
+    nodes = folder.prefix.parts if folder.prefix else [folder.directory]
+    node, shared = (
+        max(nodes, key=lambda one: one.mtime_ns),
+        nodes[0].access.mode & nodes[-1].access.mode,
+    )
+    access = Access(stat.S_IFREG | 0o600 | shared & 0o044, *nodes[-1].access[1:])
     return Attributes(access, size, node.mtime_ns, node.ctime_ns)
 
 

@@ -18,6 +18,7 @@ from kvfs.namespace.entries.pending import PendingAnswer
 from kvfs.namespace.entries.stored import Stored, StoredFile
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
+from kvfs.prefixes.source import go_together
 from kvfs.processes import Caller
 
 
@@ -39,13 +40,13 @@ class TreeDirectory(Stored, Directory):
 
     async def listing(self, caller: Caller) -> Sequence[str]:
         """The source comes last, so whoever copies or removes in this order meets no surprise."""
-        folder, source, children = self.folder, self.folder.source, self.node.children
+        folder, parts, children = self.folder, self.folder.parts, self.node.children
         derived: Sequence[str] = [names.CHUNKS] if folder.intake else []
-        if folder.is_control or source:
-            derived = names.LISTED_IN_PREFIX if source else names.LISTED_IN_CONTROL
-        own = [name for name, node in children.items() if node is not source]
+        if folder.is_control or parts:
+            derived = names.LISTED_IN_PREFIX if parts else names.LISTED_IN_CONTROL
+        own = [name for name, node in children.items() if node not in parts]
         pending = [name for name in folder.asks if name not in children]
-        return [*derived, *own, *pending, *([source.name] if source else [])]
+        return [*derived, *own, *pending, *(part.name for part in parts)]
 
     async def sync(self) -> None:
         """Of the mount point, it also finishes erasing what has been removed."""
@@ -104,6 +105,8 @@ class TreeDirectory(Stored, Directory):
 
     async def remove(self, name: str, caller: Caller) -> None:
         self._remove(self.existing(name, caller), name, caller)
+        if name == names.MESSAGES and not self.folder.copy.going:
+            self.folder.prefill_soon()  # of a system text that is left
         await self.tree.try_commit()  # removing is how a full disk gets emptied
 
     async def rename(self, name: str, target: Directory, new_name: str, caller: Caller) -> None:
@@ -141,7 +144,7 @@ class TreeDirectory(Stored, Directory):
 
     def _admit(self, name: str, mode: int, caller: Caller, moved: Node | None = None) -> None:
         """Refuse a new name before anything has changed."""
-        folder, source = self.folder, self.folder.source
+        folder = self.folder
         if not self.node.exists:
             raise refusal(errno.ENOENT)
         if name == names.CHUNKS or self._overlay.reserved(folder, name):
@@ -151,8 +154,10 @@ class TreeDirectory(Stored, Directory):
         if stat.S_ISREG(mode) and name in names.SOURCES:
             if folder.is_control:
                 raise refusal(errno.EPERM)
-            if source and source is not moved and source.name != name:
-                folder.set_problem(name, f"a prefix has one source: remove {source.name} first")
+            others = [part.name for part in folder.parts if part is not moved]
+            if not go_together([*others, name]):
+                cause = f"a prefix has one source: remove {' and '.join(others)} first"
+                folder.set_problem(name, cause)
                 raise refusal(errno.EEXIST)
         if stat.S_ISREG(mode):
             self.folders.admit(folder, name, caller.process)
@@ -172,7 +177,7 @@ class TreeDirectory(Stored, Directory):
 
     async def _settle(self, node: Node) -> None:
         """Without waiting for a prefill, which would stall the directory."""
-        if (folder := self.folder).source is node:
+        if node in (folder := self.folder).parts:
             if not folder.copy.going:
                 folder.prefill_soon()
             await folder.take_in()

@@ -108,7 +108,7 @@ class Writer(Reader):
         owed = self in self._file.unsaved or self._owes_prefill or self._written
         self._save()
         super().release()
-        if owed and (folder := self._folder) and folder.source is self._node:
+        if owed and (folder := self._folder) and self._node in folder.parts:
             self._folders.take_in_soon(folder)
             if not folder.copy.going:
                 folder.prefill_soon()
@@ -150,7 +150,7 @@ class Writer(Reader):
         self._name = self._node.name
         if folder := self._folder:
             self._folders.written(self._node, self._process, act)
-            if folder.source is self._node and not (folder.copy.going or folder.intake):
+            if self._node in folder.parts and not (folder.copy.going or folder.intake):
                 folder.problems.clear()
 
     def _save(self) -> None:
@@ -166,7 +166,7 @@ class Writer(Reader):
     async def _close(self, written: bool) -> None:
         node, tree, folder = self._node, self._tree, self._folder
         copied = folder is not None and folder.copy.includes(self._process.pid)
-        if folder and folder.source is node:
+        if folder and node in folder.parts:
             joins = folder.prefill and self not in self._file.unsaved
             if copied:
                 self._folders.take_in_soon(folder)

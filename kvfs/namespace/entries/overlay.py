@@ -10,12 +10,14 @@ from kvfs.namespace.entries.base import Entry
 from kvfs.namespace.entries.chunks import ChunkDirectory
 from kvfs.namespace.entries.control import Control, Ctl
 from kvfs.namespace.entries.derived import CopiedReport, Derived, Place, Report, SourcelessStatus
+from kvfs.namespace.entries.log_file import LogFile
 from kvfs.namespace.entries.pending import PendingAnswer
 from kvfs.namespace.entries.state_file import StateFile
 from kvfs.namespace.entries.text_file import TextFile
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
 from kvfs.namespace.reports import Reports
+from kvfs.prefixes.log import Log
 from kvfs.processes import Caller
 from kvfs.store.store import Store
 
@@ -30,7 +32,9 @@ class Overlay:
         asks: Asks,
         reports: Reports,
         commands: Commands,
+        log: Log,
     ) -> None:
+        self._log = log
         self._tree, self._store, self._models, self._commands = tree, store, models, commands
         self._folders, self._asks, self._reports = folders, asks, reports
 
@@ -60,6 +64,8 @@ class Overlay:
         """What has a name here, whether or not it is hidden."""
         if name == names.CTL and folder.is_control:
             return Ctl(self._place(folder), self._commands)
+        if name == names.LOG and folder.is_control:
+            return LogFile(self._place(folder), self._log)
         if name in names.IN_CONTROL and folder.is_control:
             return Control(self._place(folder), name, self._reports, self._store)
         if name == names.CHUNKS and (folder.prefix or folder.intake):

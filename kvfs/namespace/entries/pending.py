@@ -11,7 +11,6 @@ import time
 
 from kvfs.chat.reply import Text
 from kvfs.errors import Failed
-from kvfs.names import ask_name
 from kvfs.namespace.ask import Ask
 from kvfs.namespace.asks import Asks
 from kvfs.namespace.copying import TOOLS, Act
@@ -34,7 +33,7 @@ class PendingAnswer(Entry):
     def is_hidden_from(self, caller: Caller) -> bool:
         """A copier that has brought the ask may be about to create its answer."""
         ask, pid = self.ask, caller.process.pid
-        author = self.folder.pairs.author_of(ask_name(ask.answer_name))
+        author = self.folder.pairs.author_of(ask.name)
         expected = self.folder.copy.going and author == Author(pid, exclusive=True)
         return not ask.judged.is_set() and (expected or ask.makes_way_for == pid)
 
@@ -87,7 +86,7 @@ class _Stream(Handle):
             if count == ask.parts_read:  # unless another reader took them meanwhile
                 ask.parts_read += len(parts)
                 said = (p.text for p in parts if isinstance(p, Text) and p.kind == "content")
-                ask.text += "".join(said).encode()
+                ask.text += "".join(said).encode() if ask.streams else b""
         return bytes(ask.text[offset : offset + size])
 
     async def flush(self) -> None:

@@ -48,7 +48,7 @@ class Stored(Entry):
             return
         if access != node.access:
             tree.set_access(node, access)
-            if folder and folder.source is node:  # whose mode the chunks directory follows
+            if folder and node in folder.parts:  # whose mode the chunks directory follows
                 tree.tell(Change(folder.directory, names.CHUNKS, None, relinked=True))
         if change.mtime_ns is not None:
             if node.is_directory and change.mtime_ns < node.mtime_ns:
@@ -56,7 +56,7 @@ class Stored(Entry):
             elif folder and change.mtime_ns < node.mtime_ns:
                 folders.hear(folder, Act.BACKDATE, node.name, caller.process)
             tree.set_mtime(node, change.mtime_ns)
-            if folder and folder.source is node and not folder.copy.includes(caller.process.pid):
+            if folder and node in folder.parts and not folder.copy.includes(caller.process.pid):
                 # Touching a source recomputes what is missing. `touch` waits in its close.
                 folder.prefill_soon(unattended=not tree.open[node].writable)
         # A writer's close commits. Every copy dates its directories, which can wait a second.
