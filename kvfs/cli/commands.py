@@ -1,11 +1,15 @@
 """The subcommands. Each imports what it needs, so that the quick ones start quickly."""
 
 import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
+from kvfs.cli.ask_options import ask_options
 from kvfs.cli.options import OWN_OPTIONS, cache_dir_option, mount_options
 from kvfs.daemon import mounts
 from kvfs.daemon.config import Config
@@ -108,6 +112,63 @@ def status(directory: Path, watch: bool, everything: bool, as_json: bool) -> Non
         print_json(mounts.mount_around(directory))
     else:
         show(mounts.mount_around(directory), watch=watch, everything=everything)
+
+
+@main.command()
+@click.argument("prefix", type=_MountPoint(file_okay=False))
+@click.argument("question", required=False)
+@click.option("--say", is_flag=True, help="Add the turn to the prefix's conversation.")
+@ask_options
+def ask(prefix: Path, question: str | None, say: bool, **flags: Any) -> None:
+    """Print PREFIX's answer to QUESTION, which standard input follows.
+
+    The other options are the keys of options.json. It fails if the answer is cut short.
+    """
+    from kvfs.cli.ask import ask
+
+    with _stoppable():
+        ask(prefix, question, {k: v for k, v in flags.items() if v not in (None, ())}, say=say)
+
+
+@main.command()
+@click.argument("prefix", type=_MountPoint(file_okay=False))
+@click.argument("files", nargs=-1, type=click.Path(readable=False))
+@click.option("--watch", is_flag=True, help="Follow the files until interrupted.")
+def warm(prefix: Path, files: tuple[str, ...], watch: bool) -> None:
+    """Make FILES, and the text files in any directories, the system source of PREFIX.
+
+    Without FILES, recompute what is missing of each prefix under PREFIX.
+    """
+    from kvfs.cli.warm import refill, warm
+
+    if watch and not files:
+        raise click.UsageError("give the files to --watch")
+    with _stoppable():
+        if files:
+            warm(prefix, [Path(os.path.abspath(file)) for file in files], watch=watch)
+        else:
+            refill(prefix)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """A signal lets it tidy up, and then ends it as if it had not, which a shell's loop heeds."""
+    received: int = signal.SIGINT
+
+    def stop(number: int, frame: object) -> None:
+        nonlocal received
+        received = number
+        raise KeyboardInterrupt
+
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, stop)
+    try:
+        yield
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        received = signal.SIGPIPE if isinstance(error, BrokenPipeError) else received
+        signal.signal(received, signal.SIG_DFL)
+        signal.raise_signal(received)
 
 
 @main.command()
