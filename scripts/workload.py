@@ -10,6 +10,11 @@ import httpx
 from harness import chatml, turn
 
 ANSWER_TOKENS = 12
+_ANSWERS = {
+    "chat/completions": lambda reply: reply["choices"][0]["message"]["content"],
+    "messages": lambda reply: reply["content"][0]["text"],
+    "responses": lambda reply: reply["output"][0]["content"][0]["text"],
+}
 
 
 class Client:
@@ -29,7 +34,15 @@ class Client:
         prefix = self.rng.choice(sorted(self.sources))
         actions = [self.write, self.chat]
         if self.sources[prefix] != [None]:
-            actions += [self.append, self.ask, self.ask, self.fork, self.delete]
+            actions += [
+                self.append,
+                self.ask,
+                self.ask,
+                self.say,
+                self.odds,
+                self.fork,
+                self.delete,
+            ]
         self.rng.choice(actions)(root, url, prefix)
 
     def verify(self, root):
@@ -84,13 +97,39 @@ class Client:
         answer = (root / prefix / "answer").read_text()
         self.answers.append((self.sources[prefix][0] + question, answer))
 
+    def say(self, root, url, prefix):
+        """Its answer is known beforehand, so that a crash leaves one of two sources."""
+        (old,), words, reply = self.sources[prefix], self.noise(30), self.noise(1).strip() + "yes"
+
+        def turn():
+            (root / prefix / "x.options.json").write_text(json.dumps({"choices": [reply]}))
+            (root / prefix / "x.say").write_text(words)
+            assert (root / prefix / "x.answer").read_text() == reply
+
+        if len(old) < 2 * self.longest:
+            self.change(prefix, old + words + reply, turn)
+            assert (root / prefix / "prompt").read_text() == old + words + reply
+
+    def odds(self, root, url, prefix):
+        options, question = (
+            {"format": "json", "logprobs": 2, "max_tokens": ANSWER_TOKENS},
+            self.noise(30),
+        )
+        (root / prefix / "y.options.json").write_text(json.dumps(options))
+        (root / prefix / "y.ask").write_text(question)
+        answer = json.loads((root / prefix / "y.answer").read_text())
+        self.answers.append((self.sources[prefix][0] + question, answer["content"]))
+        assert (root / ".kvfs/log").read_bytes().endswith(b"\n")
+
     def chat(self, root, url, prefix):
         if not 0 < len(self.history) < 10:
             self.history = [turn("system", self.opening)]
         messages = [*self.history, turn("user", self.noise(200))]
-        request = {"messages": messages, "max_tokens": ANSWER_TOKENS, "temperature": 0}
-        reply = httpx.post(f"{url}/v1/chat/completions", json=request, timeout=120, verify=False)
-        answer = reply.raise_for_status().json()["choices"][0]["message"]["content"]
+        request = {"max_tokens": ANSWER_TOKENS, "temperature": 0}
+        path = self.rng.choice(sorted(_ANSWERS))
+        request["input" if path == "responses" else "messages"] = messages
+        reply = httpx.post(f"{url}/v1/{path}", json=request, timeout=120, verify=False)
+        answer = _ANSWERS[path](reply.raise_for_status().json())
         self.answers.append((chatml(messages), answer))
         self.history = [*messages, turn("assistant", answer)]
 

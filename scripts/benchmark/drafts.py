@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from benchmark.common import Row, timed
-from benchmark.peers import Kvfs, LlamaServer
+from benchmark.peers import Kvfs, Tuned
 from benchmark.replays import HISTORY, call, git, replays
 from harness import turn
 from kvfs.engine.drafting import Drafter
@@ -22,17 +22,6 @@ _NGRAMS = {
         *("--spec-ngram-mod-n-min", 63, "--spec-ngram-mod-n-max", 63),
     ],
 }
-
-
-class _Tuned(LlamaServer):
-    """It has room for every conversation, and the benchmark's own allocator."""
-
-    def __init__(self, bench, model, context, ngrams):
-        super().__init__(bench, model, context)
-        self.ngrams = ngrams
-
-    def command(self, port):
-        return [*super().command(port)[0], *self.ngrams], self.bench.allocator
 
 
 def _forcing(cold, text):
@@ -59,7 +48,7 @@ def whole(bench):
             ours, plain = (stack.enter_context(Kvfs(bench, model, context)) for _ in range(2))
             servers = {"kvfs": ours, "kvfs without drafts": plain}
             for name in bench.ngrams or _NGRAMS:
-                peer = _Tuned(bench, model, context, _NGRAMS[name])
+                peer = Tuned(bench, model, context, _NGRAMS[name])
                 servers[f"llama-server, {name}"] = stack.enter_context(peer)
             seconds = dict.fromkeys(servers, 0)
             turns = [(n, one.messages) for one in work for n in range(2, len(one.messages), 2)]

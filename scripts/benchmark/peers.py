@@ -98,6 +98,17 @@ class LlamaServer(Server):
         return command + self.flags(), {}
 
 
+class Tuned(LlamaServer):
+    """With settings chosen for the work, and the allocator that kvfs has."""
+
+    def __init__(self, bench, model, context, settings):
+        super().__init__(bench, model, context)
+        self.settings = settings
+
+    def command(self, port):
+        return [*super().command(port)[0], *self.settings], self.bench.allocator
+
+
 class Slots(LlamaServer):
     """llama-server with a script that restores a slot before each turn and saves it after."""
 
