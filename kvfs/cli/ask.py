@@ -17,10 +17,7 @@ def ask(prefix: Path, question: str | None, options: dict[str, Any], *, say: boo
     require_inside(prefix)
     if not any((prefix / name).is_file() for name in SOURCES):
         raise BadInput(f"{prefix} has no source: write its system file, or use kvfs warm")
-    if question is None and sys.stdin.isatty():
-        print("Type the question, and end it with Ctrl-D.", file=sys.stderr)
-    piped = b"" if question is not None and sys.stdin.isatty() else sys.stdin.buffer.read()
-    text = b"\n\n".join(filter(None, [os.fsencode(question or ""), piped]))
+    text = b"\n\n".join(filter(None, [os.fsencode(question or ""), _input(question is None)]))
     stem = f"kvfs-{os.urandom(6).hex()}."
     name, answer = stem + (SAY if say else ASK), prefix / f"{stem}answer"
     files = {stem + OPTIONS: json.dumps(options).encode()} if options else {}
@@ -36,9 +33,18 @@ def ask(prefix: Path, question: str | None, options: dict[str, Any], *, say: boo
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise Failed(cause_in(prefix, stem) or describe(error)) from None
+            said = cause_in(prefix, stem) or describe(error)
+            raise Failed(said.replace(stem + OPTIONS, "the flags")) from None
         if cause := cause_in(prefix, stem, "cut short"):
             raise Failed(cause)
+
+
+def _input(needed: bool) -> bytes:
+    if sys.stdin is None or (sys.stdin.isatty() and not needed):
+        return b""
+    if sys.stdin.isatty():
+        print("Type the question, and end it with Ctrl-D.", file=sys.stderr)
+    return sys.stdin.buffer.read()
 
 
 def _private(path: str, flags: int) -> int:

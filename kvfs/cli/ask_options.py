@@ -19,7 +19,7 @@ def _tool_choice(text: str) -> Any:
 
 
 def _labels(text: str) -> Any:
-    return _json(text) if text.startswith("[") else text.split(",")
+    return _json(text) if text.startswith("[") else [label.strip() for label in text.split(",")]
 
 
 _FLAGS = [

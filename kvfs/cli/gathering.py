@@ -36,12 +36,13 @@ class Gathered:
         return b"".join(section.text for section in sorted(self.sections.values(), key=place))
 
 
-def gather(paths: Sequence[Path]) -> Gathered:
+def gather(paths: Sequence[Path], prefix: Path) -> Gathered:
     found = Gathered()
     found.directories = {path if path.is_dir() else path.parent for path in paths}
     root = Path(os.path.commonpath([*found.directories]))
+    found.directories |= {Path(os.path.realpath(p)).parent for p in paths if not p.is_dir()}
     for path in paths:
-        for file in _walk(path, found) if path.is_dir() else [path]:
+        for file in _walk(path, prefix, found) if path.is_dir() else [path]:
             try:
                 _read(file, os.fsencode(file.relative_to(root)).decode(errors="replace"), found)
             except (BadInput, OSError) as error:
@@ -55,21 +56,27 @@ def _read(file: Path, name: str, found: Gathered) -> None:
         raise BadInput("it is not a regular file")
     if status.st_size > MAX_FILE_BYTES:
         raise BadInput(f"it is larger than {format_size(MAX_FILE_BYTES)}")
-    text = read_text(file.read_bytes(), "it").removesuffix("\n")
+    try:
+        text = read_text(file.read_bytes(), name).removesuffix("\n")
+    except BadInput:
+        raise BadInput("it is not UTF-8 text") from None
     section = f'<file name="{name}">\n{text}\n</file>\n\n'
     found.sections[file] = Section(status.st_mtime_ns, section.encode())
     found.shared &= status.st_mode
     found.skipped.pop(file, None)
 
 
-def _walk(top: Path, found: Gathered) -> Iterator[Path]:
+def _walk(top: Path, prefix: Path, found: Gathered) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         found.skipped[Path(error.filename)] = describe(error)
 
-    in_repository = any((above / ".git").exists() for above in top.parents)
+    in_repository = any((above / ".git").exists() for above in top.resolve().parents)
     ignored = _ignored(top) if in_repository else set()
     for name, directories, files in os.walk(top, onerror=unreadable):
-        found.directories.add(here := Path(name))
+        if (here := Path(name)).resolve() == prefix:
+            found.skipped[here], directories[:] = "it is the prefix itself", []
+            continue
+        found.directories.add(here)
         ignored |= _ignored(here) if ".git" in (*directories, *files) else set()
         paths, directories[:] = [here / one for one in (*directories, *files) if one != ".git"], []
         for path in paths:
@@ -95,6 +102,13 @@ def _ignored(directory: Path) -> set[Path]:
         "--directory",
     ]
     with suppress(FileNotFoundError):
+        if (
+            subprocess.run(
+                ["git", "check-ignore", "-q", "."], cwd=directory, capture_output=True
+            ).returncode
+            == 0
+        ):
+            return set()  # it was named, although all of it is ignored
         done = subprocess.run(command, cwd=directory, capture_output=True)
         if done.returncode == 0:
             return {directory / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}

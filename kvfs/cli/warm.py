@@ -1,8 +1,10 @@
 """`kvfs warm`."""
 
+import errno
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import click
@@ -19,7 +21,7 @@ _FIRST_LOOK_MILLISECONDS = 300
 
 def warm(prefix: Path, paths: Sequence[Path], *, watch: bool) -> None:
     require_inside(prefix)
-    found = gather(paths)
+    found = gather(paths, prefix)
     if named := [path for path in paths if path in found.skipped]:
         raise BadInput(f"{printable(str(named[0]))}: {found.skipped[named[0]]}")
     _tell_of_skips(found, Gathered())
@@ -46,10 +48,11 @@ def refill(top: Path) -> None:
 
 
 def _follow(prefix: Path, paths: Sequence[Path], found: Gathered) -> Gathered:
-    """Returns when there are other directories to watch."""
+    """Returns after a change, since that may have made, or replaced, a directory to watch."""
     from watchfiles import watch
 
-    watched = _existing(found)
+    # A directory that is gone will show in the one above it.
+    watched = {next(p for p in (one, *one.parents) if p.exists()) for one in found.directories}
     changes = watch(
         *watched,
         watch_filter=None,
@@ -57,42 +60,55 @@ def _follow(prefix: Path, paths: Sequence[Path], found: Gathered) -> Gathered:
         rust_timeout=_FIRST_LOOK_MILLISECONDS,
         yield_on_timeout=True,
     )
-    for number, changed in enumerate(changes):
-        if changed or not number:  # what came before the watch began is not reported
-            try:
-                before, found = found, gather(paths)
-                _tell_of_skips(found, before)
-                if found.sections != before.sections:
-                    _write(prefix, found)
-            except KvfsError as error:
-                _say(describe(error))
-            if _existing(found) != watched:
-                break
+    with suppress(FileNotFoundError), closing(changes):
+        for number, changed in enumerate(changes):
+            if changed or not number:  # what came before the watch began is not reported
+                before = found
+                try:
+                    _tell_of_skips(found := gather(paths, prefix), before)
+                    if found.sections != before.sections:
+                        _write(prefix, found)
+                except KvfsError as error:
+                    _say(describe(error))
+                if changed or found.directories != before.directories:
+                    break
     return found
-
-
-def _existing(found: Gathered) -> set[Path]:
-    """A directory that is gone will show in the one above it."""
-    return {next(p for p in (one, *one.parents) if p.exists()) for one in found.directories}
 
 
 def _write(prefix: Path, found: Gathered) -> None:
     if not found.sections:
         raise BadInput("there is no text file to read")
+    if prefix.is_file():
+        raise BadInput(f"{prefix} is a file: name the prefix's directory")
     prefix.mkdir(parents=True, exist_ok=True)
     source = prefix / SYSTEM
     old = source.read_bytes() if source.exists() else b""
     if len(new := found.after(old)) > MAX_FILE_BYTES:
         raise BadInput(f"the files hold more than {format_size(MAX_FILE_BYTES)}")
+    if old and (mode := source.stat().st_mode) & 0o044 & ~found.shared:
+        source.chmod(mode & (~0o044 | found.shared))
     if new == old:
-        return _touch(source)
+        _touch(source)
+    else:
+        _replace(source, old, new, found)
 
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags, 0o600 | found.shared)
 
-    with _prefilling(prefix), open(source, "wb", opener=opener) as file:
+def _replace(source: Path, old: bytes, new: bytes, found: Gathered) -> None:
+    """Text that does not fit gives way to the old again, whose state lasts while this is open."""
+    opener = partial(os.open, mode=0o600 | found.shared)
+    with _prefilling(source.parent), open(source, "wb", opener=opener) as file:
         file.write(new)
-    return None
+        file.flush()
+        try:
+            os.close(os.dup(file.fileno()))
+        except OSError as error:
+            if not old or error.errno not in (errno.EMSGSIZE, errno.EDQUOT):
+                raise
+            cause = cause_in(source.parent, "error") or describe(error)
+            file.truncate(file.seek(0))
+            file.write(old)
+            largest = max(found.sections, key=lambda path: len(found.sections[path].text))
+            raise Failed(f"{cause} (the largest file is {printable(str(largest))})") from None
 
 
 def _touch(source: Path) -> None:

@@ -66,7 +66,8 @@ class Prompts:
 
     def ask(self, files: Files, ask: bytes, options: Options, *, kept: bool) -> Request:
         """`kept` says that the turn will join its source."""
-        question, wish = read_text(ask, "the ask"), Wish(ToolUse.chosen(options.tool_choice))
+        question = read_text(ask, "the say" if kept else "the ask")
+        wish = Wish(ToolUse.chosen(options.tool_choice))
         if PROMPT in files:
             if wish.use.required:
                 raise BadInput("tool_choice asks for a call, but there are no tools")

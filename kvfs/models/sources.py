@@ -15,9 +15,7 @@ Files = Mapping[str, bytes]
 def conversation_in(files: Files) -> Conversation:
     system = [SYSTEM] if SYSTEM in files else []
     first = [Message(role="system", content=read_text(files[name], name)) for name in system]
-    if MESSAGES not in files:
-        return Conversation(messages=first)
-    return read_conversation(read_text(files[MESSAGES], MESSAGES), MESSAGES, first)
+    return read_conversation(_messages_text(files), MESSAGES, first)
 
 
 def asked(conversation: Conversation, question: str, *, kept: bool) -> list[Message]:
@@ -35,8 +33,14 @@ def with_turn(files: Files, say: bytes, reply: Message) -> tuple[str, bytes]:
     question = read_text(say, "the say")
     if PROMPT in files:
         return PROMPT, files[PROMPT] + (question + reply.content).encode()
-    whole = read_json(read_text(files.get(MESSAGES, b"[]"), MESSAGES), MESSAGES)
+    whole = read_json(_messages_text(files), MESSAGES)
     messages = whole if isinstance(whole, list) else whole["messages"]
     added = [*asked(conversation_in(files), question, kept=True), reply]
     messages.extend(message.model_dump(exclude_none=True) for message in added)
     return MESSAGES, to_json(whole, indent=2) + b"\n"
+
+
+def _messages_text(files: Files) -> str:
+    """After a system text, an empty file is no messages yet."""
+    text = read_text(files.get(MESSAGES, b""), MESSAGES)
+    return "[]" if SYSTEM in files and not text.strip() else text

@@ -43,6 +43,9 @@ class Log:
         }
         line |= (job.usage if job else Usage()).as_json()
         line |= {key: round(value, 3) for key, value in line.items() if isinstance(value, float)}
+        if job and job.done and (refill := job.request.after):  # which has its own line
+            line["computed_tokens"] -= refill.computed_tokens
+            line["reused_tokens"] += refill.computed_tokens
         if line["miss"]:
             del line["miss"]["text"]
         self.data += f"{json.dumps(line)}\n".encode()

@@ -38,7 +38,7 @@ def test_ask_is_a_filter_with_an_exit_status(m):
     done = m.try_sh("echo 'A diff' | kvfs ask a 'Review this.' --max-tokens 32")
     assert m.cold.agrees(prompt, done.stdout[:-1])
     assert (done.returncode, done.stderr) == (1, "Error: its answer was cut short by max_tokens\n")
-    answer = json.loads(m.sh("echo Item | kvfs ask a --choices up,down --format json"))
+    answer = json.loads(m.sh("echo Item | kvfs ask a --choices 'up, down' --format json"))
     assert answer["choices"].keys() == {"up", "down"}
     for script, cause in [
         ("kvfs ask a Q --temperature -1", "temperature"),
@@ -47,6 +47,7 @@ def test_ask_is_a_filter_with_an_exit_status(m):
         (r"printf '\xff' | kvfs ask a", "not UTF-8"),
         ("yes | head -c 40000 | kvfs ask a", "too long"),
         ("yes | head -c 17M | kvfs ask a", "at most"),
+        ("kvfs ask a Q --choices a --grammar b <&-", "not both"),
         ("kvfs ask nowhere Q", "no source"),
         ("kvfs ask /usr Q", "not in a kvfs mount"),
     ]:
@@ -106,6 +107,16 @@ def test_warm_reads_a_folders_text_and_an_edit_made_again_computes_only_that_fil
         done = m.try_sh(f"kvfs warm w {notes}/1.txt {notes}/{name}")
         assert (done.returncode, name in done.stderr) == (1, True)
     assert (m / "w/system").read_bytes() == source
+    (notes / "long").write_text(text(40000))
+    before, done = m.stat("computed_tokens"), m.try_sh(f"kvfs warm w {notes}")
+    assert done.returncode == 1 and "too long" in done.stderr and "notes/long" in done.stderr
+    assert ((m / "w/system").read_bytes(), m.status("w")) == (source, "ready")
+    assert m.stat("computed_tokens") == before
+    m.sh(f"cd {notes}; rm long; chmod 600 1.txt; echo KEY > sub/.env; ln -s $PWD/sub ../linked")
+    m.sh(f"{warm}; kvfs warm linked {tmp_path}/linked 2> /dev/null")
+    assert (m / "w/system").stat().st_mode & 0o777 == 0o600
+    assert "KEY" not in (m / "linked/system").read_text()
+    assert "the prefix itself" in m.try_sh("kvfs warm w w").stderr
     m.write("p", "Mine")
     assert "one source" in m.try_sh(f"kvfs warm p {notes}/1.txt").stderr
 
@@ -138,8 +149,11 @@ def test_watching_follows_edits_new_folders_and_files_that_vanish(m, tmp_path):
             ("sed -i s/Two/Three/ b", "Three"),
             ("mkdir -p notes/x/y; echo Four > notes/x/y/c", "Four"),
             ("echo Five >> notes/x/y/c", "Five"),
+            ("rm -r notes/x/y; mkdir notes/x/y; echo Seven > notes/x/y/c", "Seven"),
+            ("sleep 0.5; echo Eight > notes/x/y/c", "Eight"),
             ("rm b", "Three", False),
-            ("echo Six > b", "Six"),
+            ("mkdir far; echo Six > far/b; ln -s far/b b", "Six"),
+            ("sleep 0.5; echo Nine > far/b", "Nine"),
         ]:
             m.sh(f"cd {tmp_path}; {script}")
             until(*expected)

@@ -34,6 +34,7 @@ def test_all_work_has_a_line_that_quotes_no_text(mount):
         ("request", None, "bad input"),
         ("request", None, "forbidden"),
     ]
+    m.sh("echo clear > .kvfs/ctl; echo Q > a/ask; cat a/answer")
     assert sum(line["computed_tokens"] for line in lines(m)) == m.stat("computed_tokens")
     assert "secret" not in (m / ".kvfs/log").read_text()
     assert len(list(m.path.glob(lines(m)[5]["prefix"]))) == 1

@@ -59,6 +59,9 @@ def test_50_turns_with_a_restart_and_a_branch_compute_only_their_own_tokens(moun
 
     m.write("b", json.dumps(history[:2]), "messages.json")
     assert m.cold.agrees(chatml([SYSTEM, *history[:2], turn("user", "No")]), say(m, "No", "b"), 8)
+    assert m.spent("echo > b/messages.json") <= 8
+    say(m, "Again", "b")
+    assert len(messages(m, "b")) == 2
     assert m.spent("rm b/messages.json") <= 8
     assert m.state("b") == "ready"
     assert m.cold.agrees(chatml([SYSTEM, turn("user", "New")]), say(m, "New", "b"), 8)

@@ -167,7 +167,8 @@ class Writer(Reader):
         node, tree, folder = self._node, self._tree, self._folder
         copied = folder is not None and folder.copy.includes(self._process.pid)
         if folder and node in folder.parts:
-            joins = folder.prefill and self not in self._file.unsaved
+            running = folder.prefill and not folder.prefill.stopped
+            joins = running and self not in self._file.unsaved
             if copied:
                 self._folders.take_in_soon(folder)
             elif written or self._owes_prefill or joins:
