@@ -293,7 +293,7 @@ def test_reasoning_is_held_to_a_budget_or_turned_off(serve, tmp_path):
 
 
 def test_minutes_of_pings_are_broken_by_a_delta_that_ends_nothing():
-    writer = MessageWriter(SimpleNamespace(usage=Usage(), prompt_tokens=9), "m")
+    writer = MessageWriter(SimpleNamespace(usage=Usage(), prompt_tokens=9, cached_tokens=0), "m")
     waits = int(300 / KEEP_ALIVE_SECONDS)
     (delta,) = [e for _ in range(waits) for e in writer.wait() if e["type"] != "ping"]
     assert anthropic.types.RawMessageDeltaEvent(**delta).delta.stop_reason is None

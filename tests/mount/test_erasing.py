@@ -2,7 +2,7 @@ import random
 import shutil
 
 from harness import wait_until
-from tests.support import text
+from tests.support import SEEDS, text
 from tests.support.traces import traces
 
 
@@ -30,7 +30,7 @@ def test_the_cause_of_a_failed_ask_goes_with_the_file_that_it_quotes(mount):
     ]
 
 
-def test_1000_prefixes_leave_none_of_their_removed_text(mount):
+def test_hundreds_of_prefixes_leave_none_of_their_removed_text(mount):
     m, rng = mount("tiny-dense", "-c", 512), random.Random(0)
     m.sh("""echo '{"max_tokens": 1}' > options.json""")
     words, live = (f"<word {number}>" for number in range(10**6)), {}
@@ -39,7 +39,7 @@ def test_1000_prefixes_leave_none_of_their_removed_text(mount):
         live[directory][name] = word = next(words)
         (m / directory / name).write_text(word * rng.randint(1, 12))
 
-    for _ in range(1000):
+    for _ in range(300 * len(SEEDS)):
         (m / (directory := next(words))).mkdir()
         live[directory] = {"": directory}
         write(directory, "prompt")

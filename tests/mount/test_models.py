@@ -11,7 +11,7 @@ import pytest
 
 from harness import chatml, disk_bytes, model_path, process_memory, turn, wait_until
 from kvfs.engine.child import Died
-from kvfs.http.failures import explain
+from kvfs.http.failures import Failure
 from tests.support import ANSWER_TOKENS, fails_with, kvfs, text, with_and_without_pids
 from tests.support.traces import traces
 
@@ -205,8 +205,8 @@ def test_sync_erases_though_the_edits_prefill_waits_for_another_model(several):
 
 
 def test_an_engine_that_dies_is_named_as_the_cause_over_http():
-    status, body = explain(Died(-signal.SIGKILL, b""))
-    assert (status, body["error"]["message"]) == (500, "llama.cpp died (Killed)")
+    failure = Failure.of(Died(-signal.SIGKILL, b""))
+    assert (failure.status, failure.message) == (500, "llama.cpp died (Killed)")
 
 
 def test_state_that_a_model_left_behind_is_named_and_can_be_dropped(several):

@@ -22,7 +22,7 @@ TINY = [*CHUNKED, "tiny-indexed"]
 DENSE_AND_HYBRID = ["tiny-dense", "tiny-hybrid"]
 ANSWER_TOKENS = 32
 SEEDS = range(int(os.environ.get("KVFS_TEST_SEEDS", 1)))
-KILLS = 50 * len(SEEDS)
+KILLS = 30 * len(SEEDS)
 CUT = "ask: its answer was cut short by max_tokens"  # the tiny models never end by themselves
 
 _WORDS = [

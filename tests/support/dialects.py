@@ -139,11 +139,12 @@ def events(response):
 
 
 def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    made = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{made}\n</tool_call>"
 
 
 def exactly(reply):
-    return f"root ::= {json.dumps(reply)}"
+    return f"root ::= {json.dumps(reply, ensure_ascii=False)}"
 
 
 def shown(m):
