@@ -15,7 +15,7 @@ def tools(bench):
         url, text = f"{m.url}/v1/chat/completions", {"type": "string", "minLength": 5000}
         tool = _tool("write", {"properties": {"text": text}, "required": ["text"]})
         request = {"messages": [turn("user", "Write a long story.")], "tools": [tool]}
-        request |= {"max_tokens": GENERATED, "logit_bias": NEVER_END}
+        request |= {"max_tokens": GENERATED, "logit_bias": NEVER_END, "draft": False}
 
         def generating(**more):
             def run():
@@ -29,7 +29,12 @@ def tools(bench):
         # A plain completion of as many tokens after the same prompt has no constraint at all.
         held = generating(), generating(tool_choice="required")
         prompt = next((m / "auto").glob("*/text")).read_text().rpartition("assistant\n")[0]
-        plain = {"prompt": f"{prompt}assistant\n", "max_tokens": GENERATED, "logit_bias": NEVER_END}
+        plain = {
+            "prompt": f"{prompt}assistant\n",
+            "max_tokens": GENERATED,
+            "logit_bias": NEVER_END,
+            "draft": False,
+        }
 
         def free():
             seconds = timed(lambda: bench.stream(f"{m.url}/v1/completions", **plain))

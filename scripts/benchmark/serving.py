@@ -14,6 +14,7 @@ from harness import Mount, turn, wait_until
 
 GENERATED = 256
 NEVER_END = {"0": -100, "2": -100}  # a logit bias against the end of the turn
+_PLAINLY = {"logit_bias": NEVER_END, "draft": False}  # a small model soon repeats itself
 
 
 def comeback(bench):
@@ -47,7 +48,7 @@ def comeback(bench):
 
 def generation(bench):
     count = GENERATED * bench.scale
-    options = {"max_tokens": count, "logit_bias": NEVER_END}
+    options = {"max_tokens": count, **_PLAINLY}
     with Kvfs(bench, bench.model, 16384) as ours, LlamaServer(bench, bench.model, 16384) as theirs:
         m = ours.mount
         m.write("story", "Once upon a time")
@@ -83,7 +84,7 @@ def neighbour(bench):
     subprocess.run([*m.command, *m.arguments()], env=m.env, check=True)
     try:
         m.write("story", "Once upon a time")
-        options = {"max_tokens": GENERATED * bench.scale, "logit_bias": NEVER_END}
+        options = {"max_tokens": GENERATED * bench.scale, **_PLAINLY}
 
         def quiet():
             return timed(lambda: m.ask("story", " there", **options))

@@ -13,7 +13,7 @@ from harness import BIN, turn
 
 ITEMS, PREFIX_TOKENS = 300, 2000
 LABELS = "bug", "feature", "question"
-_PARALLEL = 4, 16
+_PARALLEL = 1, 2, 4  # more are slower
 _ROUNDS = 5
 
 
