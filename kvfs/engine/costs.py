@@ -12,7 +12,7 @@ from kvfs.engine.messages import TILE
 # Kernels like some sizes and not others, so only these are measured, and chosen.
 SIZES = 1, 2, 4, 8, 16, 32, TILE
 # Less may be the measurement's noise, or a chance that was guessed too high.
-_PADDING_GAIN, _DRAFT_GAIN = 1.05, 1.15
+_SHAPE_GAIN, _DRAFT_GAIN = 1.05, 1.15
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,19 @@ class Costs:
         """How many throwaway tokens make a batch faster, by filling a tile."""
         return (TILE - count) * (self._padded(count, depth) < self.seconds(count, depth))
 
+    def is_worth_sharing(self, sequences: int) -> bool:
+        """A processor's kernel for a few tokens can be slower than its kernel for one."""
+        return self.seconds(sequences, 0) < _SHAPE_GAIN * sequences * self.fixed[0]
+
     def draft_length(self, chances: NDArray[np.float64], depth: int, sharers: int) -> int:
         """`chances` are those of each drafted token, if all before it were right.
 
         A draft has a step to itself. Without one, `sharers` sequences would share a step.
         """
         expected = [1, *(1 + chances.cumprod().cumsum()).tolist()]
-        token_seconds = self.seconds(sharers, 0) / sharers + self.deep[0] * depth
+        token_seconds = (
+            min(self.seconds(sharers, 0) / sharers, self.fixed[0]) + self.deep[0] * depth
+        )
         best, most = 0, _DRAFT_GAIN
         for count in (min(size, len(expected)) for size in self.sizes[1:] if len(chances)):
             seconds = min(self.seconds(count, depth), self._padded(count, depth))
@@ -60,4 +66,4 @@ class Costs:
     def _padded(self, count: int, depth: int) -> float:
         if not count < TILE == self.sizes[-1]:
             return math.inf
-        return _PADDING_GAIN * (self._measured(-1, depth) - self.row * (TILE - count))
+        return _SHAPE_GAIN * (self._measured(-1, depth) - self.row * (TILE - count))

@@ -70,3 +70,12 @@ def test_a_batch_is_padded_only_where_attention_outweighs_the_extra_tokens():
 def test_snapshots_of_recurrent_state_take_at_most_a_gibibyte():
     layouts = (Layout(Mode.CHECKPOINTS, checkpoint_bytes=(mib << 20, 0)) for mib in (1, 50, 200))
     assert [layout.snapshots(4) for layout in layouts] == [7, 2, 0]
+
+
+def test_answers_share_a_step_unless_that_is_slower():
+    assert [PROCESSOR.is_worth_sharing(count) for count in (1, 2, 4, 8)] == [
+        True,
+        False,
+        True,
+        True,
+    ]

@@ -101,7 +101,8 @@ def _step(context: Context, writers: Sequence[Writer]) -> float:
         with suppress(NoRoom):
             return _decode(context, [first], draft)
     plain = [w for w in writers if w is first or not w.draft(len(writers))]
-    return _decode(context, plain, [])
+    shares = context.costs is None or context.costs.is_worth_sharing(len(plain))
+    return _decode(context, plain if shares else [first], [])
 
 
 def _decode(context: Context, writers: Sequence[Writer], draft: list[int]) -> float:
