@@ -181,5 +181,5 @@ def test_a_million_errors_cost_no_more_than_one(serve):
         ("completions", {"prompt": "a", "stop": [0 for _ in many]}),
         ("chat/completions", {"messages": [0 for _ in many]}),
     ]:
-        assert httpx.post(f"{m.url}/v1/{path}", json=body).status_code == 400
+        assert m.post(path, body).status_code == 400
     assert m.memory() - before < 300 * 2**20
