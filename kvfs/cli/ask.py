@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def ask(prefix: Path, question: str | None, options: dict[str, Any], *, say: boo
         cleaning.callback(answer.unlink, missing_ok=True)  # which cancels one that is running
         try:
             for file, data in (files | {name: text}).items():
-                with open(prefix / file, "wb", opener=_private) as out:
+                with open(prefix / file, "wb", opener=partial(os.open, mode=0o600)) as out:
                     out.write(data)
             _copy(answer, progress)
         except BrokenPipeError:
@@ -45,10 +46,6 @@ def _input(needed: bool) -> bytes:
     if sys.stdin.isatty():
         print("Type the question, and end it with Ctrl-D.", file=sys.stderr)
     return sys.stdin.buffer.read()
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _copy(answer: Path, progress: Progress) -> None:

@@ -1,10 +1,11 @@
 """The keys of options.json as flags. The daemon checks their values."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import click
+
+from kvfs.cli.options import together
 
 
 def _json(text: str) -> Any:
@@ -40,9 +41,4 @@ _FLAGS = [
     click.option("--top-logprobs", type=int),
     click.option("--draft/--no-draft", default=None),
 ]
-
-
-def ask_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command
+ask_options = together(_FLAGS)

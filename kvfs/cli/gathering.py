@@ -92,24 +92,14 @@ def _walk(top: Path, prefix: Path, found: Gathered) -> Iterator[Path]:
 
 def _ignored(directory: Path) -> set[Path]:
     """Without git's answer, a secret that it ignores would be read."""
-    command = [
-        "git",
-        "ls-files",
-        "-z",
-        "--others",
-        "--ignored",
-        "--exclude-standard",
-        "--directory",
-    ]
+
+    def git(words: str) -> subprocess.CompletedProcess[bytes]:
+        return subprocess.run(["git", *words.split()], cwd=directory, capture_output=True)
+
     with suppress(FileNotFoundError):
-        if (
-            subprocess.run(
-                ["git", "check-ignore", "-q", "."], cwd=directory, capture_output=True
-            ).returncode
-            == 0
-        ):
+        if git("check-ignore -q .").returncode == 0:
             return set()  # it was named, although all of it is ignored
-        done = subprocess.run(command, cwd=directory, capture_output=True)
+        done = git("ls-files -z --others --ignored --exclude-standard --directory")
         if done.returncode == 0:
             return {directory / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}
     raise BadInput(f"git cannot say what it ignores in {directory}: name the files themselves")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
@@ -156,7 +156,13 @@ _MOUNT_OPTIONS = (
 )
 
 
-def mount_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_MOUNT_OPTIONS):
-        command = option(command)
-    return command
+def together(options: Sequence[Decorator]) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+mount_options = together(_MOUNT_OPTIONS)

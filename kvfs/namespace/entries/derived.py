@@ -5,7 +5,7 @@ import os
 import secrets
 import stat
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import trio
 
@@ -96,6 +96,11 @@ class Derived(Entry):
 
     async def reader(self, caller: Caller) -> Handle:
         return Snapshot(await self.content())
+
+    def make_way(self, caller: Caller) -> NoReturn:
+        """For a name that is still the user's to take."""
+        self.place.hear(Act.REMOVE, self.name, caller)
+        raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
 
     def overwrite(self, node: Node, caller: Caller) -> None:
         """Take a file that was meant to replace this one."""
@@ -199,6 +204,5 @@ class SourcelessStatus(Report):
 
     async def open(self, flags: int, caller: Caller) -> Handle:
         if writes(flags) and self.folder.prefix is None:
-            self.place.hear(Act.REMOVE, self.name, caller)
-            raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
+            self.make_way(caller)
         return await super().open(flags, caller)

@@ -1,11 +1,9 @@
 """A prefix's `text`: exactly what the model reads."""
 
-import errno
 
 from kvfs.models.prompts import Reading
 from kvfs.names import TEXT
-from kvfs.namespace.copying import Act
-from kvfs.namespace.entries.base import Handle, refusal, writes
+from kvfs.namespace.entries.base import Handle, writes
 from kvfs.namespace.entries.derived import Derived, Place
 from kvfs.processes import Caller
 
@@ -24,6 +22,5 @@ class TextFile(Derived):
 
     async def open(self, flags: int, caller: Caller) -> Handle:
         if writes(flags):
-            self.place.hear(Act.REMOVE, TEXT, caller)
-            raise refusal(errno.ESTALE)  # the kernel tries again, and creates an ordinary file
+            self.make_way(caller)
         return await super().open(flags, caller)
