@@ -1,6 +1,5 @@
 """A prefix's `text`: exactly what the model reads."""
 
-
 from kvfs.models.prompts import Reading
 from kvfs.names import TEXT
 from kvfs.namespace.entries.base import Handle, writes
