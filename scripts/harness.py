@@ -153,15 +153,19 @@ class Mount:
         model = self.model if isinstance(self.model, Path) else model_path(self.model)
         return ["mount", self.path, "-m", model, "--cache-dir", self.cache, *self.options]
 
+    def spawn(self, command, log):
+        with log.open("ab") as errors:
+            return subprocess.Popen(command, env=self.env, stderr=errors)
+
     def start(self):
         command = [*self.command, *self.arguments(), "--foreground"]
         if self.http:
             self.port = free_port()
             self.url = f"http://127.0.0.1:{self.port}"
             command += ["--port", str(self.port)]
-        with self._log.open("ab") as log:
-            start = log.tell()
-            self.daemon = subprocess.Popen(command, env=self.env, stderr=log)
+        self._log.touch()
+        start = self._log.stat().st_size
+        self.daemon = self.spawn(command, self._log)
 
         def ready():
             said = self._log.read_bytes()[start:].decode(errors="replace")

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from cold import Cold
 from harness import Mount, disk_bytes, model_path
 from kvfs.daemon.check import check
+from tests.forked import Forked
 from tests.support import ANSWER_TOKENS
 
 settings.register_profile(
@@ -29,6 +30,12 @@ def model_memo(tmp_path_factory):
 
 class CheckedMount(Mount):
     expected_log = ""
+
+    def spawn(self, command, log):
+        """A command of one word is a Python script, as kvfs itself is."""
+        if len(self.command) == 1:
+            return Forked(command, self.env, log)
+        return super().spawn(command, log)
 
     def assert_answers(self, prefix, prompt, question="Q:", name=""):
         """Ask, and compare with a cold context that reads `prompt` and the question."""

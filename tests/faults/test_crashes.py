@@ -3,7 +3,6 @@ import os
 import random
 import shutil
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,7 +36,7 @@ def assert_no_space_leaks(m):
 def test_a_crash_at_every_step(mount, tmp_path, operation):
     script, outcomes = OPERATIONS[operation]
     trigger, crashing = tmp_path / "crash", Path(__file__).parents[1] / "support/crashing.py"
-    m = mount("tiny-hybrid", command=[sys.executable, crashing], env={"CRASH_FILE": str(trigger)})
+    m = mount("tiny-hybrid", command=[crashing], env={"CRASH_FILE": str(trigger)})
     m.write("a", OLD)
     m.write("b", OTHER)
     m.sh(f"mv b {tmp_path}/export")

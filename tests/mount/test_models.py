@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -110,7 +111,7 @@ def test_an_edit_keeps_each_models_earlier_chunks_and_none_of_the_removed_text(s
 
 
 def test_asleep_it_is_small_and_nothing_but_computing_wakes_it(several, tmp_path):
-    m = several("--sleep-idle-seconds", 1, http=True)
+    m = several("--sleep-idle-seconds", 1, http=True, command=[sys.executable, "-m", "kvfs"])
     for name in DENSE, HYBRID:
         m.choose(name, name)
         m.write(name, DOCUMENT)
