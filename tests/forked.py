@@ -8,6 +8,7 @@ import os
 import runpy
 import subprocess
 import sys
+from contextlib import suppress
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
@@ -35,8 +36,9 @@ class Forked:
         return status
 
     def send_signal(self, number):
-        if self.poll() is None:
-            os.kill(self.pid, number)
+        with suppress(ProcessLookupError):  # the server has reaped it, and not yet said so
+            if self.poll() is None:
+                os.kill(self.pid, number)
 
     def kill(self):
         self._process.kill()

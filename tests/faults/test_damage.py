@@ -11,6 +11,7 @@ from harness import chatml, model_path, turn
 from kvfs.store.blob import pack_head, parse_head
 from tests.support import (
     DENSE_AND_HYBRID,
+    UNFORKED,
     assert_refused,
     blob_file,
     flip_byte,
@@ -132,7 +133,7 @@ def test_a_damaged_or_newer_database_stops_the_mount_and_nothing_is_touched(moun
 
 def test_changed_weights_settings_or_library_never_hit_old_state(mount, tmp_path):
     shutil.copy(model_path("tiny-dense"), model := tmp_path / "model.gguf")
-    m = mount(model)
+    m = mount(model, command=UNFORKED)
     m.write("a", DOCUMENT)
     usual = m.options
     (installed := tmp_path / "llama_cpp_python-9.dist-info").mkdir()

@@ -4,7 +4,6 @@ import errno
 import json
 import shutil
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -13,7 +12,7 @@ import pytest
 from harness import chatml, disk_bytes, model_path, process_memory, turn, wait_until
 from kvfs.engine.child import Died
 from kvfs.http.failures import Failure
-from tests.support import ANSWER_TOKENS, fails_with, kvfs, text, with_and_without_pids
+from tests.support import ANSWER_TOKENS, UNFORKED, fails_with, kvfs, text, with_and_without_pids
 from tests.support.traces import traces
 
 DOCUMENT = text(1500)
@@ -111,7 +110,7 @@ def test_an_edit_keeps_each_models_earlier_chunks_and_none_of_the_removed_text(s
 
 
 def test_asleep_it_is_small_and_nothing_but_computing_wakes_it(several, tmp_path):
-    m = several("--sleep-idle-seconds", 1, http=True, command=[sys.executable, "-m", "kvfs"])
+    m = several("--sleep-idle-seconds", 1, http=True, command=UNFORKED)
     for name in DENSE, HYBRID:
         m.choose(name, name)
         m.write(name, DOCUMENT)

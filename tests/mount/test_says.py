@@ -62,6 +62,7 @@ def test_50_turns_with_a_restart_and_a_branch_compute_only_their_own_tokens(moun
     assert m.spent("echo > b/messages.json") <= 8
     say(m, "Again", "b")
     assert len(messages(m, "b")) == 2
+    m.settle()
     assert m.spent("rm b/messages.json") <= 8
     assert m.state("b") == "ready"
     assert m.cold.agrees(chatml([SYSTEM, turn("user", "New")]), say(m, "New", "b"), 8)

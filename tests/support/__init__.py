@@ -95,6 +95,7 @@ def scripted(reply):
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="it mounts filesystems, which needs root")
 
+UNFORKED = [sys.executable, BIN / "kvfs"]  # for a test of what an interpreter loads
 # How to start a daemon that sees its callers' pids, and one to which they are all 0.
 CONTAINED = [sys.executable, Path(__file__).with_name("contained.py"), BIN / "kvfs"]
 with_and_without_pids = pytest.mark.parametrize(
