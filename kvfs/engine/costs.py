@@ -23,6 +23,7 @@ class Costs:
     fixed: list[float]
     deep: list[float]  # for each token that comes before it
     row: float  # the part that is one token's logits
+    fewest_for_products: int = TILE  # tokens, from which attention is faster that way
 
     def seconds(self, count: int, depth: int) -> float:
         """Between measured sizes it follows the two nearest, of which a tile is never one."""

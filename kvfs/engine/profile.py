@@ -19,7 +19,8 @@ from kvfs.engine.weights import Weights, model_files
 from kvfs.errors import BadInput, CannotStart, describe
 from kvfs.store.keys import Fingerprint
 
-_FACTS = " ".join(field.name for field in fields(Facts))  # so that other fields are read anew
+# The memo's keys name the fields, so that what has other fields is found out anew.
+_FACTS, _COSTS = (" ".join(field.name for field in fields(kind)) for kind in (Facts, Costs))
 
 
 class Profile:
@@ -97,7 +98,7 @@ class Profile:
             helper.close()
 
     def _costs_key(self, setup: list[object]) -> str:
-        return f"costs {self._shape} {json.dumps(setup)}"
+        return f"costs {_COSTS} {self._shape} {json.dumps(setup)}"
 
     def _learn(self, *, hashing: bool) -> None:
         model_files(self.settings.model)

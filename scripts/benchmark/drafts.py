@@ -14,13 +14,20 @@ from kvfs.engine.drafting import Drafter
 
 _NGRAMS = {
     "no drafts": [],
-    "--spec-default": ["--spec-default"],
+    "spec-default": ["--spec-default"],
     "ngram-simple": ["--spec-type", "ngram-simple"],
     "ngram-map-k4v": ["--spec-type", "ngram-map-k4v"],
     "ngram-mod, 63 at once": [
         *("--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", 16),
         *("--spec-ngram-mod-n-min", 63, "--spec-ngram-mod-n-max", 63),
     ],
+    # It generates faster so, if each conversation has cells of its own, and prefills more slowly.
+    **{
+        f"spec-default, no flash, batches of {size}": [
+            *("--spec-default", "-fa", "off", "-ub", size, "-np", "{conversations}")
+        ]
+        for size in (64, 512)
+    },
 }
 
 
@@ -48,7 +55,8 @@ def whole(bench):
             ours, plain = (stack.enter_context(Kvfs(bench, model, context)) for _ in range(2))
             servers = {"kvfs": ours, "kvfs without drafts": plain}
             for name in bench.ngrams or _NGRAMS:
-                peer = Tuned(bench, model, context, _NGRAMS[name])
+                flags = [str(word).format(conversations=len(work)) for word in _NGRAMS[name]]
+                peer = Tuned(bench, model, context, flags)
                 servers[f"llama-server, {name}"] = stack.enter_context(peer)
             seconds = dict.fromkeys(servers, 0)
             turns = [(n, one.messages) for one in work for n in range(2, len(one.messages), 2)]

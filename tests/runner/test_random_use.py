@@ -13,6 +13,7 @@ from unittest.mock import ANY, patch
 import numpy as np
 import pytest
 import trio
+from llama_cpp import llama_supports_gpu_offload
 
 from cold import TOLERANCE
 from harness import model_path
@@ -20,6 +21,7 @@ from kvfs.daemon.wiring import wire_models
 from kvfs.engine.engine import Engine
 from kvfs.engine.native.context import Context
 from kvfs.engine.native.generating import Writer
+from kvfs.engine.native.products import Products
 from kvfs.engine.native.sampler import Sampler
 from kvfs.engine.native.worker import Worker
 from kvfs.engine.profile import Profile
@@ -56,7 +58,9 @@ class World:
         self.texts = {}
         self.held = {}
         self.asked = []
-        self.discarded = self.starts = self.restored = self.drafted = self.accepted = 0
+        self.discarded = self.starts = self.restored = self.drafted = self.accepted = (
+            self.products
+        ) = 0
 
     async def one_mount(self, steps):
         disk, parts = Disk(self.root), []
@@ -173,17 +177,24 @@ def use(root, names, cold, seed, mounts=3):
             self.seen.append(logits.copy())
             return super().sample(logits)
 
+    def counted(products, node, attend=Products.attend):
+        world.products += 1
+        attend(products, node)
+
     def adopt(worker, costs):
         """Drafts are cheap, and a tile is cheaper than 20 tokens, so that both are used often."""
         fixed, sizes = [*CHEAP_BATCHES.fixed[:-1], 1.5], CHEAP_BATCHES.sizes
         sizes = [size for size in sizes if size <= worker._context.most_back + 1]
-        worker._context.costs = replace(CHEAP_BATCHES, sizes=sizes, fixed=fixed)
-        return worker._context.costs
+        costs = replace(CHEAP_BATCHES, sizes=sizes, fixed=fixed, fewest_for_products=1)
+        worker._context.adopt(costs)
+        return costs
 
     with (
         patch("kvfs.engine.engine.Child", InThisProcess),
         patch("kvfs.engine.native.generating.Sampler", Watched),
         patch.object(Worker, "adopt", adopt),
+        patch("kvfs.engine.native.products._LEAST_WORK", 256),
+        patch.object(Products, "attend", counted),
     ):
         try:
             for _ in range(mounts):
@@ -203,6 +214,8 @@ def test_logits_match_a_cold_run_at_every_step(tmp_path, cold, model, seed):
         assert world.drafted == 0
     else:
         assert world.drafted - 50 > world.accepted > 50
+    if model in ("tiny-dense", "tiny-hybrid") and not llama_supports_gpu_offload():
+        assert world.products > 100
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from kvfs.engine.cores import Pace, usable_cores
 from kvfs.engine.costs import Costs
 from kvfs.engine.messages import TILE, NoRoom, NotANumber, Span
+from kvfs.engine.native.attention import Attention
 from kvfs.engine.native.batch import Batch
 from kvfs.engine.native.library import first_error, forget_errors, llama
 from kvfs.engine.native.model import Model
@@ -54,6 +55,9 @@ class Context:
         params.flash_attn_type = int(settings.flash_attn)
         params.type_k = CACHE_TYPES[settings.cache_type_k]
         params.type_v = CACHE_TYPES[settings.cache_type_v]
+        self.attention = Attention()
+        if self.can_take_attention:
+            params.cb_eval = ctypes.cast(self.attention.callback, type(params.cb_eval))
         forget_errors()
         self._handle = llama.llama_init_from_model(model.handle, params)
         if not self._handle:
@@ -68,6 +72,13 @@ class Context:
         self.most_back: int = 0 if whole else TILE - 1
         if model.is_recurrent:
             self.most_back = llama.llama_n_rs_seq(self._handle)
+
+    @property
+    def can_take_attention(self) -> bool:
+        return self._model.settings.flash_attn and not llama.llama_supports_gpu_offload()
+
+    def adopt(self, costs: Costs) -> None:
+        self.costs, self.attention.fewest_tokens = costs, costs.fewest_for_products
 
     def decode(self, spans: Sequence[Span]) -> list[Logits]:
         """Returns the logits that were asked for, which last until the next decode.
@@ -168,7 +179,7 @@ class Context:
 
     def _decode(self, spans: Sequence[Span]) -> list[Logits]:
         rows = self._batch.fill(spans)
-        with self._pace.step() as threads:
+        with self._pace.step() as threads, self.attention.decoding(threads):
             llama.llama_set_n_threads(self._handle, threads, threads)
             result = llama.llama_decode(self._handle, self._batch.handle)
         self._model.exit_if_changed()

@@ -16,22 +16,22 @@ class _ReadOptions(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
 
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
+def function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama._lib))
 
 
-_open = _function("gguf_init_from_file", c_void_p, c_char_p, _ReadOptions)
-_close = _function("gguf_free", None, c_void_p)
-_tensor_count = _function("gguf_get_n_tensors", c_int64, c_void_p)
-_tensor_name = _function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
-_tensor_size = _function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
-_device_count = _function("ggml_backend_dev_count", c_size_t)
-_device = _function("ggml_backend_dev_get", c_void_p, c_size_t)
-_device_kind = _function("ggml_backend_dev_type", c_int, c_void_p)
-_device_description = _function("ggml_backend_dev_description", c_char_p, c_void_p)
-_device_memory = _function("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)
-_device_buffer = _function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)
-_buffer_name = _function("ggml_backend_buft_name", c_char_p, c_void_p)
+_open = function("gguf_init_from_file", c_void_p, c_char_p, _ReadOptions)
+_close = function("gguf_free", None, c_void_p)
+_tensor_count = function("gguf_get_n_tensors", c_int64, c_void_p)
+_tensor_name = function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
+_tensor_size = function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+_device_count = function("ggml_backend_dev_count", c_size_t)
+_device = function("ggml_backend_dev_get", c_void_p, c_size_t)
+_device_kind = function("ggml_backend_dev_type", c_int, c_void_p)
+_device_description = function("ggml_backend_dev_description", c_char_p, c_void_p)
+_device_memory = function("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)
+_device_buffer = function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)
+_buffer_name = function("ggml_backend_buft_name", c_char_p, c_void_p)
 
 
 def tensor_sizes(files: Iterable[Path]) -> dict[str, int]:

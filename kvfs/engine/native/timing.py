@@ -1,5 +1,6 @@
 """Measuring what steps cost. It is done once for a model and device, and then remembered."""
 
+import math
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvfs.engine.settings import Mode
 _DEPTH = 2048
 _ENOUGH_SECONDS, _MOST_ROUNDS = 3, 3
 _SMALL, _SMALL_REPEATS = 4, 3  # these decide most, and cost least
+_MOST_TRIED, _TIE = 8, 1.03
 
 
 def measure(context: Context, cells: int, vocabulary_size: int) -> Costs:
@@ -38,7 +40,17 @@ def measure(context: Context, cells: int, vocabulary_size: int) -> Costs:
             times.append(time.perf_counter() - started)
         return min(times)
 
+    def are_products_faster(size: int) -> bool:
+        """A tie is theirs, since their lead grows with the depth."""
+        times = {TILE: math.inf, size: math.inf}
+        for way in [*times] * 2:
+            context.attention.fewest_tokens = way
+            times[way] = min(times[way], seconds(copies, size, 1))
+        return times[size] < _TIE * times[TILE]
+
     copies = max(min(_DEPTH, cells - 2 * TILE) // TILE, 2)
+    tried = [size for size in sizes if size <= _MOST_TRIED] * context.can_take_attention
+    context.attention.fewest_tokens = fewest = next(filter(are_products_faster, tried), TILE)
     rounds, deadline = list[list[float]](), time.perf_counter() + _ENOUGH_SECONDS
     while len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline:
         steps = [seconds(count, size, size) for count in (1, copies) for size in sizes]
@@ -51,4 +63,4 @@ def measure(context: Context, cells: int, vocabulary_size: int) -> Costs:
     # Below a tile, more tokens never take less time.
     for times in shallow, deep:
         times[:-1] = np.maximum.accumulate(times[:-1])
-    return Costs(sizes, shallow.tolist(), deep.tolist(), float(row))
+    return Costs(sizes, shallow.tolist(), deep.tolist(), float(row), fewest)

@@ -69,10 +69,9 @@ class Worker:
 
     def adopt(self, costs: Costs | None) -> Costs:
         """Measures them if they are not known."""
-        self._context.costs = costs or measure(
-            self._context, self._size, self._model.vocabulary_size
-        )
-        return self._context.costs
+        costs = costs or measure(self._context, self._size, self._model.vocabulary_size)
+        self._context.adopt(costs)
+        return costs
 
     # Computing
 
