@@ -25,6 +25,7 @@ from kvfs.inputs import check, read_text
 from kvfs.models.clocks import Clocks
 from kvfs.models.preset import Preset
 from kvfs.models.prompts import Prompts
+from kvfs.models.rendering import Renderer
 from kvfs.options import Options
 from kvfs.runner.runner import Runner
 from kvfs.store.keys import CHUNK_TOKENS, Fingerprint
@@ -215,7 +216,7 @@ class Model:
         defaults = {"bos_token": vocabulary.bos_text, "eos_token": vocabulary.eos_text}
         defaults |= self._preset.chat_template_kwargs
         templates = [Template(source, specials, defaults) for source in self._template_sources]
-        return Prompts(self._profile, templates, self._clocks)
+        return Prompts(self._profile, Renderer(self._profile, templates, self._clocks))
 
     async def _learn(self, work: Callable[[], Made]) -> Made:
         """Hashing can take minutes, so a caller may leave it to finish alone."""

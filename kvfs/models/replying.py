@@ -5,8 +5,10 @@ from typing import NamedTuple, Self
 
 from kvfs.chat.format import Format
 from kvfs.chat.grammar import Start, answering, calling, not_calling
+from kvfs.chat.messages import Conversation
 from kvfs.chat.reply import Reply, Tools
-from kvfs.chat.schemas import Schema
+from kvfs.chat.schemas import Schema, part
+from kvfs.chat.template import Template
 from kvfs.engine.vocabulary import Vocabulary
 from kvfs.errors import BadInput
 from kvfs.guide import Budget, Guide
@@ -43,6 +45,7 @@ class Wish(NamedTuple):
     use: ToolUse = ToolUse()
     goes_on: bool = False  # from the last message, which is the assistant's
     most_reasoning: int | None = None
+    calls_apart: bool = True  # where they have no other place, they stay in the text
 
 
 class Offer(NamedTuple):
@@ -51,6 +54,27 @@ class Offer(NamedTuple):
     schemas: Mapping[str, Schema]
     use: ToolUse
     new_id: Callable[[], str]
+
+
+def offer_for(template: Template, conversation: Conversation, use: ToolUse) -> Offer | None:
+    if not conversation.tools:
+        if use.required:
+            raise BadInput("tool_choice asks for a call, but there are no tools", "tool_choice")
+        return None
+    if template.format.calls is None:
+        if use.allowed:
+            raise BadInput(
+                "tools: this model's chat template does not show how a call is written: "
+                "give --chat-template-file one that does"
+            )
+        if not template.takes_tools:
+            conversation.tools = None  # it could neither read them nor call them
+        return None
+    functions = [tool["function"] for tool in conversation.tools]
+    schemas = {one["name"]: part(one, "parameters") or {"properties": {}} for one in functions}
+    if unknown := [name for name in use.names or () if name not in schemas]:
+        raise BadInput(f"tool_choice: there is no tool named {unknown[0]}", "tool_choice")
+    return Offer(schemas, use, template.new_call_id)
 
 
 def reply_for(form: Format, prompt: str, options: Options, offer: Offer | None) -> Reply:

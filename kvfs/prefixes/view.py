@@ -12,7 +12,8 @@ from kvfs.errors import BadInput, KvfsError, Stopped, TooLong, describe
 from kvfs.files.tree import Tree
 from kvfs.models.clocks import Clock
 from kvfs.models.model import Model
-from kvfs.models.prompts import CHAT_EDITION, Reading
+from kvfs.models.prompts import Reading
+from kvfs.models.rendering import CHAT_EDITION
 from kvfs.names import PROMPT
 from kvfs.prefixes.record import Record
 from kvfs.runner.claim import Claim

@@ -8,8 +8,8 @@ from kvfs.chat.escaping import restore
 from kvfs.chat.messages import Conversation
 from kvfs.chat.template import Specials, Template
 from kvfs.errors import BadInput
-from kvfs.models.prompts import _next_turns, _offer
-from kvfs.models.replying import ToolUse
+from kvfs.models.rendering import next_turns
+from kvfs.models.replying import ToolUse, offer_for
 from tests.support.pinned import (
     FILES,
     QUESTION,
@@ -94,7 +94,7 @@ def test_a_value_may_spell_the_formats_own_markers(name):
 def test_any_other_template_refuses_tools(name):
     conversation = Conversation.model_validate({"messages": [QUESTION], "tools": TOOLS})
     with pytest.raises(BadInput, match="does not show how a call is written"):
-        _offer(template(name), conversation, ToolUse())
+        offer_for(template(name), conversation, ToolUse())
 
 
 REASONING = "MiniMax-M3", "Kimi-K3", "Cohere2MoE", "muse-spark", "thinkingmachines-Inkling"
@@ -136,7 +136,7 @@ def test_what_is_stored_after_a_call_is_all_of_the_next_prompt_but_its_result(na
     called = calling(("edit_file", ARGUMENTS), content="Looking.", reasoning_content="Hm.")
     messages = [said("system", 0), QUESTION, called]
     conversation = Conversation.model_validate({"messages": messages, "tools": TOOLS})
-    texts = template(name).render(conversation, 0, _next_turns(conversation))
+    texts = template(name).render(conversation, 0, next_turns(conversation))
     stored = "".join(restore(shared_text(*texts)))
     prompt = rendered(name, [*messages, *results(called)], TOOLS)
     assert prompt.startswith(stored)
