@@ -71,7 +71,7 @@ class Wiring:
         self.conversations = Conversations(tree, store, models, prefixes, tasks, log)
         self.reports = Reports(store, remote, models, prefixes, folders, asks)
         commands = Commands(models, stop)
-        overlay = Overlay(tree, store, models, folders, asks, self.reports, commands, log)
+        overlay = Overlay(tree, store, models, folders, asks.docket, self.reports, commands, log)
         self.root = TreeDirectory(tree, folders, overlay, tree.root)
         tasks.repeat(tree.commit_soon)
         tasks.repeat(tree.scrub_soon)

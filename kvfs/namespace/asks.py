@@ -13,51 +13,38 @@ from functools import partial
 import trio
 
 from kvfs.errors import (
-    UNEXPECTED,
-    BadInput,
     Busy,
     Failed,
     KvfsError,
     Overloaded,
-    Stopped,
-    describe,
 )
 from kvfs.files.node import Node
 from kvfs.files.tree import Tree
-from kvfs.models.model import Model
 from kvfs.models.models import Models
-from kvfs.models.sources import Files
-from kvfs.names import ASK, MAX_PENDING_ASKS, SAY, answer_name, ask_name, is_say
-from kvfs.namespace.answering import content_of, generate
+from kvfs.names import answer_name, ask_name, is_say
 from kvfs.namespace.ask import Ask
-from kvfs.namespace.evidence import SAID
+from kvfs.namespace.docket import TOO_MANY, Docket
 from kvfs.namespace.folder import Folder
-from kvfs.namespace.remarks import NO_SOURCE, REFUSED, UNANSWERED, status_lines
+from kvfs.namespace.remarks import NO_SOURCE, UNANSWERED, status_lines
+from kvfs.namespace.runs import Runs
 from kvfs.namespace.standing import Standing
 from kvfs.namespace.turns import Turns, say_in_the_way
-from kvfs.options import Options
 from kvfs.prefixes.log import Log
-from kvfs.prefixes.options_file import options_files, read_options
+from kvfs.prefixes.options_file import options_files
 from kvfs.prefixes.source import text_of
 from kvfs.store.store import Store
 from kvfs.tasks import Tasks
 
 PATIENCE_SECONDS = 30  # for a source or options whose writer has gone silent
-_TOO_MANY = f"{MAX_PENDING_ASKS} asks are pending: try again when some are done"
 
 
 class Asks:
     def __init__(self, tree: Tree, models: Models, store: Store, tasks: Tasks, log: Log) -> None:
-        self._tree, self._models, self._tasks, self._log = tree, models, tasks, log
-        self._turns = Turns(tree, store)
-        self._standing = Standing(tree)
-        self._pending: set[Ask] = set()
-        self._copied: set[Ask] = set()  # these count against the limit only once they run
+        self._tree, self._tasks = tree, tasks
+        self._standing = standing = Standing(tree)
+        self.docket = Docket(tree, standing, log, self._after_a_say)
+        self._runs = Runs(tree, models, tasks, self.docket, standing, Turns(tree, store))
         self._held_up: dict[Node, dict[Ask, Folder]] = {}  # by the file that they wait for
-
-    @property
-    def count(self) -> int:
-        return len(self._pending | self._copied)
 
     def admit(self, folder: Folder, name: str, pid: int) -> None:
         """Raises if this name is an ask that cannot be made now."""
@@ -65,28 +52,23 @@ class Asks:
             return
         earlier = folder.asks.get(answer)
         if earlier and (not earlier.copied or self._tree.open[earlier.file].writers):
-            folder.set_problem(
-                name, cause := "a write was refused, since it was still being answered"
-            )
-            raise self._refused(folder, name, Busy(cause))
-        if len(self._pending) >= MAX_PENDING_ASKS and not folder.copy.includes(pid):
-            folder.set_problem(name, _TOO_MANY)
-            raise self._refused(folder, name, Overloaded(_TOO_MANY))
+            cause = "a write was refused, since it was still being answered"
+            raise self.docket.refuse(folder, name, Busy(cause))
+        if self.docket.is_full and not folder.copy.includes(pid):
+            raise self.docket.refuse(folder, name, Overloaded(TOO_MANY))
 
     def submit(self, folder: Folder, file: Node, *, put: bool) -> None:
         """A file has become an ask. Call it within the tree's `at_once`."""
         name = answer_name(file.name)
         assert name is not None
         if earlier := folder.asks.get(name):
-            self._end(folder, earlier, Failed("another ask took its place"), judged=False)
+            self.docket.end(folder, earlier, Failed("another ask took its place"), judged=False)
         folder.set_problem(file.name, None)
         author = folder.pairs.author_of(file.name)
         access = file.access._replace(mode=stat.S_IFREG | file.access.mode & 0o666 | 0o600)
-        ask = Ask(
-            file, file.name, name, access, put, bool(author and folder.copy.includes(author.pid))
-        )
-        folder.asks[name] = ask
-        (self._copied if ask.copied else self._pending).add(ask)
+        copied = bool(author and folder.copy.includes(author.pid))
+        ask = Ask(file, file.name, name, access, put, copied)
+        self.docket.enter(folder, ask)
         self._tree.set_remark(file, UNANSWERED)
         old = folder.directory.children.get(name)
         if old and self._standing.is_plainly_stale(folder, ask, old):
@@ -116,23 +98,12 @@ class Asks:
     def displace(self, folder: Folder, answer: str) -> None:
         """Somebody is making a file of an answer's name. An ask that has not started goes on."""
         if (ask := folder.asks.get(answer)) and ask.judged.is_set():
-            self._end(folder, ask, Failed("its answer was replaced"))
+            self.docket.end(folder, ask, Failed("its answer was replaced"))
         elif ask:
             ask.makes_way_for = None
         file = folder.directory.children.get(ask_name(answer))
         if file and answer not in folder.asks and file.name not in folder.sourceless_asks:
             self._tree.set_remark(file, "")
-
-    def fail(self, folder: Folder, ask: Ask, cause: str, error: Exception | None = None) -> None:
-        """The answer goes, and its readers get an error."""
-        if ask.answer.done:
-            return
-        self._note(folder, ask, error or Stopped(cause))
-        with self._tree.at_once():
-            if not ask.judged.is_set():
-                self._standing.clear(folder, ask)
-            self._tree.set_remark(ask.file, cause)
-            self._end(folder, ask, Failed(cause))
 
     def recover(self, folder: Folder, file: Node) -> None:
         """Call at mount for each file with a remark. No ask starts or keeps a stale answer."""
@@ -145,15 +116,8 @@ class Asks:
         if not folder.parts:
             self._wait_for_source(folder, file)
             return
-        ask = Ask(
-            file,
-            file.name,
-            name,
-            file.access,
-            put=True,
-            copied=False,
-            question=self._tree.read(file),
-        )
+        ask = Ask(file, file.name, name, file.access, put=True, copied=False)
+        ask.question = self._tree.read(file)
         with suppress(KvfsError):
             old = folder.directory.children.get(name)
             if old and self._standing.confirm(folder, ask, old):
@@ -165,19 +129,16 @@ class Asks:
     def status_lines(self, folder: Folder) -> Iterator[str]:
         return status_lines(folder, self._standing)
 
-    def _fail_with(self, folder: Folder, ask: Ask, error: Exception) -> None:
-        """Bad input's cause can quote another file, so it is not stored with the ask."""
-        if isinstance(error, BadInput) and not ask.answer.done:
-            folder.set_problem(ask.name, describe(error))
-        self.fail(folder, ask, REFUSED if isinstance(error, BadInput) else describe(error), error)
+    def _after_a_say(self, folder: Folder) -> None:
+        self._tasks.at(0, partial(self.follow_all, folder))
 
     def _advance(self, folder: Folder, ask: Ask) -> None:
         if ask.judged.is_set():
             if text_of(folder.parts) not in ask.sources:
-                self.fail(folder, ask, "the source changed before the answer was complete")
+                self.docket.fail(folder, ask, "the source changed before the answer was complete")
             return
         if not folder.parts:
-            self._end(folder, ask, Failed("there is no source"), judged=False)
+            self.docket.end(folder, ask, Failed("there is no source"), judged=False)
             if folder.directory.children.get(ask.name) is ask.file:
                 self._wait_for_source(folder, ask.file)
             return
@@ -190,7 +151,7 @@ class Asks:
             with self._tree.at_once():
                 self._judge(folder, ask)
         except (KvfsError, OSError) as error:
-            self._fail_with(folder, ask, error)
+            self.docket.fail_with(folder, ask, error)
 
     def _judge(self, folder: Folder, ask: Ask) -> None:
         old = None if ask.is_say else folder.directory.children.get(ask.answer_name)
@@ -207,7 +168,7 @@ class Asks:
             return None
         if old and self._standing.confirm(folder, ask, old):
             return self._keep(folder, ask, old)
-        return self._start(folder, ask)
+        return self._runs.start(folder, ask)
 
     def _writer_in_the_way(self, folder: Folder, ask: Ask) -> str | None:
         answer = folder.directory.children.get(ask.answer_name) if ask.copied else None
@@ -234,88 +195,4 @@ class Asks:
     def _keep(self, folder: Folder, ask: Ask, answer: Node) -> None:
         self._tree.set_remark(ask.file, "")
         ask.whole = self._tree.read(answer)
-        self._end(folder, ask)
-
-    def _start(self, folder: Folder, ask: Ask) -> None:
-        parts, files = folder.parts, options_files(self._tree, folder.directory, ask.answer_name)
-        self._standing.clear(folder, ask)
-        if ask.answer_name in folder.directory.children:
-            raise Failed(f"{ask.answer_name} is a directory")
-        if self._tasks.stopping:
-            raise Failed(UNANSWERED)
-        if ask not in self._pending and len(self._pending) >= MAX_PENDING_ASKS:
-            raise Overloaded(_TOO_MANY)
-        options = read_options({name: self._tree.open.content(f) for name, f in files.items()})
-        model = self._models.named(options.model, " with ".join(files))
-        # As a reader would get them, with what an open handle has appended.
-        opened = self._tree.open
-        appended = {part: opened.content(part) for part in parts if opened[part].writers}
-        context = SAID if ask.is_say else self._standing.context(folder, ask.answer_name)
-        ask.sources = [text_of(parts), tuple((part.name, opened.digest(part)) for part in parts)]
-        ask.model, ask.streams = model.name, options.format == "text"
-        ask.judged.set()
-        self._pending.add(ask)
-        folder.pairs.forget(ask.answer_name)
-
-        async def run() -> None:
-            try:
-                source = {p.name: appended.get(p) or await self._tree.fetch(p) for p in parts}
-                await self._answer(
-                    folder, ask, source, model, options.over(model.sampling), context
-                )
-            except (KvfsError, OSError) as error:
-                self._fail_with(folder, ask, error)
-            finally:
-                self.fail(folder, ask, UNEXPECTED)
-
-        self._tasks.spawn(run)
-
-    async def _answer(
-        self, folder: Folder, ask: Ask, source: Files, model: Model, options: Options, context: str
-    ) -> None:
-        cut, turn = await generate(folder, ask, source, model, options), None
-        if ask.is_say and not ask.answer.done:
-            turn = await self._turns.prepare(ask, source, model, cut)
-        if ask.answer.done:
-            return
-        tree, whole = self._tree, content_of(ask.answer, model, options)
-        with tree.at_once():
-            if turn:
-                self._turns.append(folder, ask, turn)
-            ask.whole = whole
-            self._withdraw(folder, ask)
-            file = tree.create(folder.directory, ask.answer_name, ask.access)
-            tree.write(file, whole)
-            self._standing.sign(file, ask, context, cut)
-            tree.set_remark(ask.file, "")
-        if turn and (prefix := folder.live_prefix):
-            folder.store_turn(prefix.view_for(model), ask.answer.dismissed)
-        self._note(folder, ask, None)
-        await tree.try_commit()
-        ask.answer.end()
-        ask.answer.dismissed.set()
-
-    def _note(self, folder: Folder, ask: Ask, error: Exception | None) -> None:
-        kind = SAY if ask.is_say else ASK
-        self._log.add(kind, folder.directory, ask.name, ask.model, ask.answer.job, error)
-
-    def _refused(self, folder: Folder, name: str, error: KvfsError) -> KvfsError:
-        self._log.add(SAY if is_say(name) else ASK, folder.directory, name, error=error)
-        return error
-
-    def _end(
-        self, folder: Folder, ask: Ask, error: Exception | None = None, *, judged: bool = True
-    ) -> None:
-        self._withdraw(folder, ask)
-        if judged and not ask.judged.is_set():
-            folder.pairs.forget(ask.answer_name)
-        ask.judged.set()
-        ask.answer.end(error)
-
-    def _withdraw(self, folder: Folder, ask: Ask) -> None:
-        if folder.asks.get(ask.answer_name) is ask:
-            del folder.asks[ask.answer_name]
-        self._pending.discard(ask)
-        self._copied.discard(ask)
-        if ask.is_say:
-            self._tasks.at(0, partial(self.follow_all, folder))
+        self.docket.end(folder, ask)

@@ -183,7 +183,7 @@ class Folders:
             self.end_copy(folder)
         for folder in list(self._folders.values()):
             for ask in list(folder.asks.values()):
-                self._asks.fail(folder, ask, UNANSWERED)
+                self._asks.docket.fail(folder, ask, UNANSWERED)
 
     async def wind_up(self) -> None:
         """At shutdown, give the prefixes the blobs that have been copied in."""

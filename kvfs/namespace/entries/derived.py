@@ -32,10 +32,8 @@ def derived_inode(folder: Folder, name: str) -> int:
 def derived_attributes(folder: Folder, size: int) -> Attributes:
     """A prefix's files are as private as its source, which they would give away."""
     nodes = folder.prefix.parts if folder.prefix else [folder.directory]
-    node, shared = (
-        max(nodes, key=lambda one: one.mtime_ns),
-        nodes[0].access.mode & nodes[-1].access.mode,
-    )
+    node = max(nodes, key=lambda one: one.mtime_ns)
+    shared = nodes[0].access.mode & nodes[-1].access.mode
     access = Access(stat.S_IFREG | 0o600 | shared & 0o044, *nodes[-1].access[1:])
     return Attributes(access, size, node.mtime_ns, node.ctime_ns)
 

@@ -3,9 +3,9 @@
 from kvfs import names
 from kvfs.files.tree import Tree
 from kvfs.models.models import Models
-from kvfs.namespace.asks import Asks
 from kvfs.namespace.commands import Commands
 from kvfs.namespace.copying import TOOLS
+from kvfs.namespace.docket import Docket
 from kvfs.namespace.entries.base import Entry
 from kvfs.namespace.entries.chunks import ChunkDirectory
 from kvfs.namespace.entries.control import Control, Ctl
@@ -29,27 +29,26 @@ class Overlay:
         store: Store,
         models: Models,
         folders: Folders,
-        asks: Asks,
+        docket: Docket,
         reports: Reports,
         commands: Commands,
         log: Log,
     ) -> None:
         self._log = log
         self._tree, self._store, self._models, self._commands = tree, store, models, commands
-        self._folders, self._asks, self._reports = folders, asks, reports
+        self._folders, self._docket, self._reports = folders, docket, reports
 
     def lookup(self, folder: Folder, name: str, caller: Caller) -> Entry | None:
         """What a caller sees under a name that no file of a user's has."""
         if ask := folder.asks.get(name):
-            pending = PendingAnswer(self._folders, self._asks, folder, ask)
+            pending = PendingAnswer(self._folders, self._docket, folder, ask)
             return None if pending.is_hidden_from(caller) else pending
         entry = self.reserved(folder, name)
         if entry is None and name == names.STATUS and folder.sourceless_asks:
             entry = SourcelessStatus(self._place(folder), name, self._reports)
         if name == names.TEXT and folder.live_prefix:  # a copier may be bringing a user's
-            entry = (
-                None if folder.copy.includes(caller.process.pid) else TextFile(self._place(folder))
-            )
+            is_copier = folder.copy.includes(caller.process.pid)
+            entry = None if is_copier else TextFile(self._place(folder))
         if entry is None or not folder.copy.hides_anything:
             return entry
         pid, program = caller.process

@@ -12,8 +12,8 @@ import time
 from kvfs.chat.reply import Text
 from kvfs.errors import Failed
 from kvfs.namespace.ask import Ask
-from kvfs.namespace.asks import Asks
 from kvfs.namespace.copying import TOOLS, Act
+from kvfs.namespace.docket import Docket
 from kvfs.namespace.entries.base import Attributes, Entry, Handle, Numbering, refusal, writes
 from kvfs.namespace.folder import Folder
 from kvfs.namespace.folders import Folders
@@ -24,8 +24,8 @@ from kvfs.processes import Caller
 class PendingAnswer(Entry):
     grows = True
 
-    def __init__(self, folders: Folders, asks: Asks, folder: Folder, ask: Ask) -> None:
-        self.folders, self.asks = folders, asks
+    def __init__(self, folders: Folders, docket: Docket, folder: Folder, ask: Ask) -> None:
+        self.folders, self.docket = folders, docket
         self.folder = folder
         self.ask = ask
         self.inode = Numbering.PENDING.inode(ask.serial)
@@ -62,7 +62,7 @@ class PendingAnswer(Entry):
         raise refusal(errno.EBUSY)
 
     def cancel(self) -> None:
-        self.asks.fail(self.folder, self.ask, "it was interrupted")
+        self.docket.fail(self.folder, self.ask, "it was interrupted")
 
 
 class _Stream(Handle):
