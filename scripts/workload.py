@@ -111,10 +111,8 @@ class Client:
             assert (root / prefix / "prompt").read_text() == old + words + reply
 
     def odds(self, root, url, prefix):
-        options, question = (
-            {"format": "json", "logprobs": 2, "max_tokens": ANSWER_TOKENS},
-            self.noise(30),
-        )
+        options = {"format": "json", "logprobs": 2, "max_tokens": ANSWER_TOKENS}
+        question = self.noise(30)
         (root / prefix / "y.options.json").write_text(json.dumps(options))
         (root / prefix / "y.ask").write_text(question)
         answer = json.loads((root / prefix / "y.answer").read_text())

@@ -107,11 +107,9 @@ class _CallWriter(_Writer):
             calls += [
                 self._opening(opens, name) for opens in self._unmarked for name in self._names
             ]
-        safe = (
-            f"{lexeme('(?s:.+)')} & ~{lexeme(f'(?:{chr(124).join(calls)}){ANY}')}"
-            if calls
-            else lexeme("(?s:.+)")
-        )
+        safe, any_call = lexeme("(?s:.+)"), "|".join(calls)
+        if calls:
+            safe += f" & ~{lexeme(f'(?:{any_call}){ANY}')}"
         self.rules.define("SAFE", safe)
         closed = self.rules.rule(
             f"SAFE? {lexeme(pattern(self.frame.thought, loose=False))}", lazy=True

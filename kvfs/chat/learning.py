@@ -92,10 +92,8 @@ class _Learner:
 
     def _spoken(self, reply: Fields) -> str:
         """A reply as a model would generate it, after any reasoning."""
-        prompt, text = (
-            self._text(None, "tool_calls" in reply),
-            self._text(reply, "tool_calls" in reply),
-        )
+        tools = "tool_calls" in reply
+        prompt, text = self._text(None, tools), self._text(reply, tools)
         header = shared_start(prompt, text)
         if self._bare(prompt.removeprefix(header)):
             raise _Unlearnable  # history says nothing of what follows such a prompt

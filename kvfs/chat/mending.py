@@ -105,10 +105,8 @@ class Mender:
     def _learn_calls(self) -> None:
         bare = [{"type": "function", "function": {"name": NAME_A}}, *TOOLS[1:]]
         self.fills_tools = self.render([_USER], bare) is None
-        base, sample = (
-            [*self._mends],
-            [_USER, called([call(NAME_A, "call_" + ID_A)]), result("call_" + ID_A)],
-        )
+        base = [*self._mends]
+        sample = [_USER, called([call(NAME_A, "call_" + ID_A)]), result("call_" + ID_A)]
         for form in (
             [],
             [mends.string_arguments],

@@ -106,11 +106,9 @@ def each_arguments(change: Callable[[Fields], Any]) -> Mend:
 
 def _short_id(one: Fields, number: int) -> Fields:
     given = one.get("id") or str(number)
-    return one | {
-        "id": given
-        if _SHORT_ID.fullmatch(given)
-        else hashlib.sha256(given.encode()).hexdigest()[:9]
-    }
+    if not _SHORT_ID.fullmatch(given):
+        given = hashlib.sha256(given.encode()).hexdigest()[:9]
+    return one | {"id": given}
 
 
 short_ids = _each_call(_short_id)
@@ -170,9 +168,8 @@ def answered(messages: Messages) -> Messages:
     for number, (message, results) in enumerate(turns, 1):
         calls = message.get("tool_calls", []) if number < len(turns) else []
         given = {one.get("tool_call_id") for one in results}
-        unanswered = [c for c in calls if c.get("id") not in given][
-            : max(len(calls) - len(results), 0)
-        ]
+        lacking = max(len(calls) - len(results), 0)
+        unanswered = [one for one in calls if one.get("id") not in given][:lacking]
         mended += [message, *results, *(result(c.get("id"), "(No result.)") for c in unanswered)]
     return mended
 

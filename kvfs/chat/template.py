@@ -165,9 +165,8 @@ class Template:
         controls, frame = self._specials.controls, self.format.frame
         own = {t for t in self._specials.user_defined if t[:1] in "<[" and t in self._source}
         in_replies = own if frame.says else own - {frame.thinks, frame.thought}
-        return Escaper([*controls, *[frame.thought] * frame.reasons], own), Escaper(
-            controls, in_replies
-        )
+        anywhere = Escaper([*controls, *[frame.thought] * frame.reasons], own)
+        return anywhere, Escaper(controls, in_replies)
 
     def _run(
         self, messages: Messages, tools: list[Fields] | None, clock: float, given: Fields

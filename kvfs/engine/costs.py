@@ -33,9 +33,8 @@ class Costs:
             return self._measured(upper, depth)
         upper = min(upper, bisect_left(sizes, TILE) - 1)
         low, high = self._measured(upper - 1, depth), self._measured(upper, depth)
-        return high + max(high - low, 0) * (count - sizes[upper]) / (
-            sizes[upper] - sizes[upper - 1]
-        )
+        slope = max(high - low, 0) / (sizes[upper] - sizes[upper - 1])
+        return high + slope * (count - sizes[upper])
 
     def padding(self, count: int, depth: int) -> int:
         """How many throwaway tokens make a batch faster, by filling a tile."""

@@ -168,11 +168,8 @@ class Engine:
         if (devices := self.worker.open(self.layout)) is not None:
             settings = self.settings
             setup: list[object] = [*devices, settings.threads or usable_cores(), self._layers]
-            setup += [
-                settings.overrides,
-                settings.tensor_split,
-                self.layout.snapshots(settings.parallel),
-            ]
+            snapshots = self.layout.snapshots(settings.parallel)
+            setup += settings.overrides, settings.tensor_split, snapshots
             self._profile.keep_costs(setup, self.worker.adopt(self._profile.costs(setup)))
 
     def _probe(self) -> Layout:

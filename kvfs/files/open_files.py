@@ -32,9 +32,8 @@ class OpenFile:
 
     def write(self, handle: object, offset: int, data: bytes) -> None:
         rewrites = offset < len(self.data)
-        self._resized(handle, max(len(self.data), offset + len(data)))[
-            offset : offset + len(data)
-        ] = data
+        end = offset + len(data)
+        self._resized(handle, max(len(self.data), end))[offset:end] = data
         if rewrites:
             self.rewriters.add(handle)
 

@@ -87,10 +87,9 @@ class Context:
         """
         sequence, start, tokens, _ = spans[0]
         if self.costs and len(spans) == 1 and (count := self.costs.padding(len(tokens), start)):
+            end = start + len(tokens)
             with suppress(NoRoom):
-                rows = self._decode(
-                    [*spans, Span(sequence, end := start + len(tokens), [0] * count, 0)]
-                )
+                rows = self._decode([*spans, Span(sequence, end, [0] * count, 0)])
                 self.take_back(sequence, end)
                 return rows
         return self._decode(spans)

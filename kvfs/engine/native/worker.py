@@ -85,10 +85,8 @@ class Worker:
 
     def generate(self, sequences: Sequence[int], one_step: bool) -> Decoded:
         """Labels are short, so they go first."""
-        answers, started = (
-            [self._answering[sequence] for sequence in sequences],
-            time.perf_counter(),
-        )
+        answers = [self._answering[sequence] for sequence in sequences]
+        started = time.perf_counter()
         if scorer := next((answer for answer in answers if isinstance(answer, Scorer)), None):
             scorer.step()
             return Decoded([answer.report() for answer in answers], time.perf_counter() - started)

@@ -44,10 +44,7 @@ class Offered(NamedTuple):
     def as_function(self) -> Json:
         tool, parameters = self.tool, self.tool.parameters
         if tool.type == "custom":
-            text, (syntax, grammar) = (
-                {"type": "string"},
-                (tool.format.syntax, tool.format.definition),
-            )
+            text, syntax, grammar = {"type": "string"}, tool.format.syntax, tool.format.definition
             if syntax == "regex":
                 text["pattern"] = f"^(?:{grammar})$"
             elif grammar:
