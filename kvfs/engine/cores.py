@@ -11,7 +11,8 @@ from kvfs.processes import read_file
 
 _WINDOW_SECONDS = 0.1  # the kernel counts in hundredths
 _PAUSE_SECONDS = 0.005  # by then the engine's own threads have stopped spinning
-_GLANCES, _GLANCE_SECONDS = 50, 0.0002
+_GLANCE_SECONDS = 0.0002
+_LOOK_SECONDS, _LOOK_SHARE = 0.01, 0.1  # a long step has more to lose by a wrong count
 _CPUS = "sys/devices/system/cpu"
 
 
@@ -40,20 +41,21 @@ class Pace:
         self._worked = -math.inf
 
     @contextmanager
-    def step(self) -> Iterator[int]:
+    def step(self, seconds: float) -> Iterator[int]:
+        """`seconds` is how long it is expected to take, or 0."""
         paused = time.monotonic() - self._worked > _PAUSE_SECONDS
         if self._most > 1 and (paused or time.monotonic() - self._last[0] >= _WINDOW_SECONDS):
             before, self._last = self._last, (time.monotonic(), self._others_seconds())
             others = (self._last[1] - before[1]) / (self._last[0] - before[0])
-            self._threads = self._look(others) if paused else self._beside(others)
+            self._threads = self._look(others, seconds) if paused else self._beside(others)
         yield self._threads
         self._worked = time.monotonic()
 
-    def _look(self, lately: float) -> int:
+    def _look(self, lately: float, seconds: float) -> int:
         """One clear glance will do, since the request's own caller runs for a moment too."""
         # The kernel counts those who run on any processor, which may not be ours.
         others = math.inf if len(self._cpus) == os.cpu_count() else lately
-        for _ in range(_GLANCES):
+        for _ in range(round(max(_LOOK_SECONDS, _LOOK_SHARE * seconds) / _GLANCE_SECONDS)):
             if self._beside(others := min(others, _others_running())) == self._most:
                 break
             time.sleep(_GLANCE_SECONDS)

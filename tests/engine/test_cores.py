@@ -61,5 +61,14 @@ def test_after_a_pause_those_who_run_now_count(monkeypatch, lately, glances, mac
     monkeypatch.setattr(cores, "_others_running", itertools.cycle(glances).__next__)
     pace = Pace(2)
     time.sleep(0.01)
-    with pace.step() as chosen:
+    with pace.step(0) as chosen:
+        assert chosen == threads
+
+
+@pytest.mark.parametrize(("seconds", "threads"), [(0.01, 1), (1, 2)])
+def test_a_long_step_waits_longer_for_others_to_finish(monkeypatch, seconds, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(cores, "_others_running", iter([1] * 100 + [0]).__next__)
+    with Pace(2).step(seconds) as chosen:
         assert chosen == threads
