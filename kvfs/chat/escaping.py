@@ -21,10 +21,14 @@ class Escaper:
         self._cuts = set(user_defined)
         longest_first = sorted({*controls, *user_defined}, key=len, reverse=True)
         self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        firsts = {_MARK, *(spelling[0] for spelling in longest_first if spelling)}
+        self._suspect = re.compile(f"[{re.escape(''.join(firsts))}]").search
 
     def __call__(self, value: Any) -> Any:
         """A copy of a JSON value with every string escaped."""
         if isinstance(value, str):
+            if not self._suspect(value):
+                return value
             text = value.replace(_MARK, _code(_MARK))
             count = 1
             while count:  # one spelling can overlap another

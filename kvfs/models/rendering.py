@@ -1,9 +1,13 @@
 """A conversation as one model's text and tokens, and the places in them that others will share."""
 
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
+
+from cachetools import LRUCache, cached
+from pydantic_core import to_json
 
 from kvfs.chat.escaping import restore
 from kvfs.chat.messages import Conversation, Message
@@ -20,6 +24,7 @@ from kvfs.tokens import Tokens, shared_length
 CHAT_EDITION = 1
 # Next turns that differ from the first character on, and in how they join what precedes them.
 _NEXT_TEXTS = ("a", "\n\n.")
+_KNOWN_STEMS = 16
 
 
 class Renderer:
@@ -27,6 +32,8 @@ class Renderer:
         """Of the templates, the first is for plain chat and the last for tools."""
         self.templates = templates
         self._profile, self._clocks = profile, clocks
+        # An agent's opening is the same at every turn, and with its tools slow to render.
+        self._known_stem = cached(LRUCache(_KNOWN_STEMS), _key, threading.Lock())(self.stem)
 
     def template(self, conversation: Conversation) -> Template:
         if not self.templates:
@@ -82,7 +89,7 @@ class Renderer:
                 return len(tokens)
             with suppress(BadInput):
                 if messages or conversation.tools:
-                    stem = self.stem(conversation.with_messages(messages), clock)[0]
+                    stem = self._known_stem(conversation.with_messages(messages), clock)[0]
                     return shared_length(stem, tokens)
             return 0
 
@@ -99,6 +106,10 @@ class Renderer:
         endings: Sequence[Sequence[Message]] = ((),),
     ) -> list[str]:
         return self.template(conversation).render(conversation, clock.time if clock else 0, endings)
+
+
+def _key(conversation: Conversation, clock: Clock | None) -> tuple[bytes, float]:
+    return digest(to_json(conversation)), clock.time if clock else 0
 
 
 def next_turns(conversation: Conversation) -> list[list[Message]]:

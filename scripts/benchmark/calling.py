@@ -96,4 +96,4 @@ def _many_tools(bench):
         ours, rendered, none = bench.medians(*ways, repeats=7 * bench.repeats)
     name = "A repeated request with 60 tools"
     yield Row(name, ours, rendered, "ms", "rendered, but not set up", "limit", 20)
-    yield Row(name, ours, none, "ms", "no tools", "limit", None)
+    yield Row(name, ours, none, "ms", "no tools", "limit", 20)
