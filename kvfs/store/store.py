@@ -2,7 +2,6 @@
 
 import errno
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -22,6 +21,7 @@ from kvfs.store.eviction import EvictionQueue
 from kvfs.store.holds import Grip, Hold, Ledger
 from kvfs.store.index import Blob, Index
 from kvfs.store.keys import Fingerprint, Key, Label
+from kvfs.store.unlinking import Unlinker
 
 
 class Loss(StrEnum):
@@ -63,6 +63,7 @@ class Store:
         self._written = Bell()
         self._doomed: set[Blob] = set()
         self._undeleted: dict[Key, int] = {}
+        self._unlinker = Unlinker()
         disk.prepare()
         self._scan()
 
@@ -121,7 +122,8 @@ class Store:
         """Make room for bytes that are about to be written. A refusal evicts nothing."""
         self._retry_deletions()
         over_quota = self.used_bytes + size - self.quota
-        over_disk = self.reserved_bytes + size - self.disk.spare_bytes()
+        spare = self._unlinker.unfreed_bytes + self.disk.spare_bytes()
+        over_disk = self.reserved_bytes + size - spare
         if not self._evict(max(over_quota, over_disk)):
             if over_quota > over_disk:
                 raise OverQuota("the quota is taken by state that is pinned or in use")
@@ -231,7 +233,7 @@ class Store:
         """A file that cannot be deleted still counts against the quota."""
         with suppress(OSError):
             with suppress(FileNotFoundError):
-                os.unlink(self.disk.path(key))
+                self._unlinker.unlink(self.disk.path(key), self._undeleted[key])
             del self._undeleted[key]
 
     def _retry_deletions(self) -> None:

@@ -88,6 +88,9 @@ def responsiveness(bench):
         os.sync()
         with glancing(m, rows, "an import of 2 GB"):
             m.sh(f"cp -r {export} .; cat large/meta.json", 600)
+        os.sync()
+        with glancing(m, rows, "the deletion of 2 GB"):
+            m.sh("echo clear > .kvfs/ctl; sleep 0.5")
 
     with bench.mount("tiny-dense", command=[sys.executable, "-c", _SLOW_DISK]) as m:
         m.sh(
