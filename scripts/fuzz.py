@@ -13,6 +13,7 @@ from harness import PINNED_MODELS
 
 with atheris.instrument_imports(include=["kvfs"]):
     from kvfs.chat.reply import Reply, Tools
+    from kvfs.chat.spelling import markers
     from kvfs.chat.template import Specials, Template
     from kvfs.errors import BadBlob
     from kvfs.store.blob import pack_head, parse_head
@@ -21,15 +22,16 @@ with atheris.instrument_imports(include=["kvfs"]):
 FINGERPRINT = Fingerprint.of({"weights": "0", "flash_attn": True})
 HEAD = pack_head(FINGERPRINT, Label(Kind.CHUNK, FINGERPRINT.key, 256, bytes(8)), b"")
 SCHEMAS = {"f": {"properties": {"s": {"anyOf": [{"type": "string"}]}, "n": {"type": "integer"}}}}
+TEMPLATES = [
+    *("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "GLM-4.7-Flash", "openai-gpt-oss-120b"),
+    *("google-gemma-4-31B-it", "LFM2.5-8B-A1B", "mistralai-Mistral-Nemo-Instruct-2407"),
+]
+ENDS = {"bos_token": "<s>", "eos_token": "</s>"}
 FORMATS = [
-    Template((PINNED_MODELS / f"templates/{name}.jinja").read_text(), Specials(), {}).format
-    for name in ("Qwen-Qwen3-0.6B", "Qwen3.5-4B")
+    Template((PINNED_MODELS / f"templates/{name}.jinja").read_text(), Specials(), ENDS).format
+    for name in TEMPLATES
 ]
-WORDS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>"),
-    *("<parameter=s>", "<parameter=n>", "</parameter>", '{"name":"f","arguments":', '{"s":', "}"),
-    *("1e999", "\\ud800", "None", "\n"),
-]
+VALUES = ["f", "s", "n", '"', "'", *"{}[](),:=", '{"s":', "1e999", "\\ud800", "None", "\n"]
 
 
 def blob(data):
@@ -46,18 +48,19 @@ def blob(data):
 
 def reply(data):
     """Nothing may be raised, arguments are JSON, and the cuts must not matter."""
-    pieces = [WORDS[byte % len(WORDS)] if byte > 127 else chr(byte) for byte in data]
-    for form in FORMATS:
-        results = []
-        for cut in pieces, ["".join(pieces)]:
-            parser = Reply(form, Tools(SCHEMAS, str))
-            for piece in cut:
-                parser.feed(piece)
-            parser.feed("", last=True)
-            message = parser.message()
-            calls = [json.loads(c.function.arguments, parse_constant=int) for c in parser.calls]
-            results.append((message.content, message.reasoning_content, calls))
-        assert results[0] == results[1]
+    form, results = FORMATS[sum(data[:1]) % len(FORMATS)], []
+    words = [*(f"{opens}f{form.calls.head}" for opens in form.calls.opens), *VALUES]
+    words += [*form.markers.split(), *markers(form.markers)]
+    pieces = [words[byte % len(words)] if byte > 127 else chr(byte) for byte in data[1:]]
+    for cut in pieces, ["".join(pieces)]:
+        parser = Reply(form, Tools(SCHEMAS, str))
+        for piece in cut:
+            parser.feed(piece)
+        parser.feed("", last=True)
+        message = parser.message()
+        calls = [json.loads(c.function.arguments, parse_constant=int) for c in parser.calls]
+        results.append((message.content, message.reasoning_content, calls))
+    assert results[0] == results[1], pieces
 
 
 if __name__ == "__main__":
