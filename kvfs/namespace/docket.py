@@ -22,7 +22,8 @@ class Docket:
         self._pending: set[Ask] = set()
         self._copied: set[Ask] = set()  # these count against the limit only once they run
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return len(self._pending | self._copied)
 
     @property

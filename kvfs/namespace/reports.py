@@ -83,7 +83,7 @@ class Reports:
             "pid_namespace": pid_namespace(),
             "quota_bytes": self._store.quota,
             "used_bytes": self._store.used_bytes,
-            "pending_asks": len(self._asks.docket),
+            "pending_asks": self._asks.docket.count,
             **asdict(self._store.counts),
             **_rounded(self._models.counts()),
             **asdict(self._remote.counts if self._remote else RemoteCounts()),

@@ -1,6 +1,7 @@
 """Attention as products, against ggml's flash attention on the same random tensors."""
 
 import ctypes
+from contextlib import ExitStack, closing
 from unittest.mock import patch
 
 import numpy as np
@@ -10,22 +11,24 @@ from hypothesis import strategies as st
 
 from cold import TOLERANCE
 from harness import model_path
-from kvfs.engine.messages import Span
+from kvfs.engine.messages import NotANumber, Span
 from kvfs.engine.native import products
 from kvfs.engine.native.context import Context
 from kvfs.engine.native.ggml import function
 from kvfs.engine.native.graph import F16, F32, I32, Graph, Tensor, row_bytes
 from kvfs.engine.native.library import llama
 from kvfs.engine.native.model import Model
-from kvfs.engine.native.products import Products, can_attend
+from kvfs.engine.native.products import attend, can_attend
 from kvfs.engine.settings import CACHE_TYPES, Mode, Settings
 from kvfs.errors import Failed
+from tests.support import text
 
 T, P, N, REAL = ctypes.POINTER(Tensor), ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 flash = function("ggml_flash_attn_ext_rows", T, P, T, T, T, T, T, REAL, REAL, REAL)
 add_sinks = function("ggml_flash_attn_ext_add_sinks", None, T, T)
 quantize = function("ggml_quantize_chunk", ctypes.c_size_t, ctypes.c_int, P, P, N, N, N, P)
 CELLS = 1500
+TEXTS = [[*text(450, seed).encode()] for seed in (0, 1)]
 
 
 class Node:
@@ -42,14 +45,14 @@ class Node:
             lists[number, :length] = rng.choice(np.arange(1, max(CELLS, 2 * length)), length, False)
             seen = rng.random((tokens, length)) < 0.8
             seen[:, -1] = True
-            mask[number, 0, :, :length][seen] = 0
+            mask[number, 0, :, :length][seen] = rng.standard_normal(seen.sum())
         queries = rng.standard_normal((slices, tokens, heads * shared, widths[0]), np.float32)
         caches = (self.cache(rng, lists, heads, width, CACHE_TYPES[kind]) for width in widths)
         inputs = [self.tensor(F32, queries), *caches]
         inputs = [self.graph.permute(tensor, 0, 2, 1, 3) for tensor in inputs]
         inputs += self.tensor(F16, mask), self.tensor(I32, lists)
         parameters = 0.2, odd.get("bias", 0), odd.get("cap", 0)
-        self.node = flash(self.graph._arena, *inputs, *parameters).contents
+        self.node = flash(self.graph.arena, *inputs, *parameters).contents
         if sinks:
             add_sinks(self.node, self.tensor(F32, 3 + rng.random(heads * shared, np.float32)))
         self.result = np.zeros(self.node.shape[:][::-1], np.float32)
@@ -74,7 +77,7 @@ class Node:
         self.graph.compute(threads)
         expected, self.result[:] = self.result.copy(), np.nan
         assert can_attend(self.node)
-        Products(threads).attend(self.node)
+        attend(self.node, threads)
         return np.abs(self.result - expected).max()
 
 
@@ -85,12 +88,12 @@ class Node:
     shared=st.integers(1, 4),
     heads=st.integers(1, 3),
     widths=st.sampled_from([(64, 64), (96, 32), (128, 128)]),
-    kind=st.sampled_from(sorted(CACHE_TYPES)),
+    kind=st.sampled_from(sorted(CACHE_TYPES.keys() - {"f32"})),
     sinks=st.booleans(),
 )
 def test_the_result_is_flash_attentions(**shape):
     # Flash attention rounds the queries to the keys' precision, and products do not.
-    assert Node(**shape).error() < (0.003 if shape["kind"] in ("f32", "f16") else 0.05)
+    assert Node(**shape).error() < (0.003 if shape["kind"] == "f16" else 0.05)
 
 
 def test_a_long_wide_cache_is_read_in_blocks_and_by_a_few_tokens_at_a_time():
@@ -106,17 +109,63 @@ def test_what_products_do_not_know_is_left_to_ggml(odd):
     assert not can_attend(node.node)
 
 
-@pytest.mark.skipif(llama.llama_supports_gpu_offload(), reason="it is for the processor")
-def test_a_failure_fails_the_decode_and_leaves_llama_cpps_graph_whole(cold):
-    model = Model(Settings(str(model_path("tiny-dense")), threads=1, n_gpu_layers=0))
-    context, tokens = Context(model, Mode.CHUNKS, 1024, 1), [*range(32, 127)] * 5
-    context.decode([Span(0, 0, tokens[:-8], 0)])
-    last = [Span(0, len(tokens) - 8, tokens[-8:], 1)]
-    context.attention.fewest_tokens = 1
-    with patch.object(Products, "attend", side_effect=MemoryError), pytest.raises(Failed):
-        context.decode(last)
-    for context.attention.fewest_tokens in 64, 1:
-        context.take_back(0, len(tokens) - 8)
-        (logits,) = context.decode(last)
-        assert np.abs(logits - cold("tiny-dense").logits(tokens)).max() < TOLERANCE
-    context.close()
+@pytest.fixture
+def context():
+    """Makes one that uses products wherever it can, with two sequences of 400 tokens in it."""
+    if llama.llama_supports_gpu_offload():
+        pytest.skip("products are for the processor")
+
+    def make(name, mode):
+        model = Model(Settings(str(model_path(name)), threads=1, n_gpu_layers=0))
+        made = stack.enter_context(closing(Context(model, mode, 2048, 2)))
+        made.attention.fewest_tokens = 1
+        for sequence, tokens in enumerate(TEXTS):
+            made.decode([Span(sequence, 0, tokens[:400], 0)])
+        return made
+
+    with ExitStack() as stack:
+        yield make
+
+
+def next_span(sequence, count, rows=1):
+    return Span(sequence, 400, TEXTS[sequence][400 : 400 + count], rows)
+
+
+def is_cold(oracle, logits, sequence, count):
+    return np.abs(logits - oracle.logits(TEXTS[sequence][: 400 + count])).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("counts", [(20, 20), (10, 30)])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("tiny-dense", Mode.CHUNKS), ("tiny-hybrid", Mode.CHECKPOINTS)]
+)
+def test_each_sequence_of_a_batch_reads_its_own_rows(context, cold, name, mode, counts):
+    """llama.cpp cuts a hybrid's unequal spans into several batches."""
+    rows = context(name, mode).decode([*map(next_span, (0, 1), counts)])
+    assert all(is_cold(cold(name), rows[n], n, counts[n]) for n in (0, 1))
+
+
+@pytest.mark.parametrize("counts", [(20, 20), (10, 30)])
+def test_damaged_state_does_not_reach_another_sequence(context, cold, counts):
+    dense = context("tiny-dense", Mode.CHUNKS)
+    state = dense.save_chunk(0, 0, 400)
+    state[-30_000:-10_000] = b"\xff" * 20_000
+    dense.drop(0)
+    dense.load_chunk(0, state, 0, 400)
+    (logits,) = dense.decode([next_span(0, counts[0], rows=0), next_span(1, counts[1])])
+    assert is_cold(cold("tiny-dense"), logits, 1, counts[1])
+    with pytest.raises(NotANumber):
+        dense.decode([Span(0, 400 + counts[0], [65] * 8, 1)])
+
+
+def test_a_failure_fails_the_decode_and_leaves_llama_cpps_graph_whole(context, cold):
+    dense = context("tiny-dense", Mode.CHUNKS)
+    with (
+        patch("kvfs.engine.native.attention.attend", side_effect=MemoryError),
+        pytest.raises(Failed, match="MemoryError"),
+    ):
+        dense.decode([next_span(0, 8)])
+    for fewest in 64, 1:
+        dense.attention.fewest_tokens = fewest
+        dense.take_back(0, 400)
+        assert is_cold(cold("tiny-dense"), *dense.decode([next_span(0, 8)]), 0, 8)

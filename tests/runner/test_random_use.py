@@ -21,7 +21,7 @@ from kvfs.daemon.wiring import wire_models
 from kvfs.engine.engine import Engine
 from kvfs.engine.native.context import Context
 from kvfs.engine.native.generating import Writer
-from kvfs.engine.native.products import Products
+from kvfs.engine.native.products import attend
 from kvfs.engine.native.sampler import Sampler
 from kvfs.engine.native.worker import Worker
 from kvfs.engine.profile import Profile
@@ -177,9 +177,9 @@ def use(root, names, cold, seed, mounts=3):
             self.seen.append(logits.copy())
             return super().sample(logits)
 
-    def counted(products, node, attend=Products.attend):
+    def counted(node, threads):
         world.products += 1
-        attend(products, node)
+        attend(node, threads)
 
     def adopt(worker, costs):
         """Drafts are cheap, and a tile is cheaper than 20 tokens, so that both are used often."""
@@ -194,7 +194,7 @@ def use(root, names, cold, seed, mounts=3):
         patch("kvfs.engine.native.generating.Sampler", Watched),
         patch.object(Worker, "adopt", adopt),
         patch("kvfs.engine.native.products._LEAST_WORK", 256),
-        patch.object(Products, "attend", counted),
+        patch("kvfs.engine.native.attention.attend", counted),
     ):
         try:
             for _ in range(mounts):

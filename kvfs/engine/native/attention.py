@@ -8,12 +8,12 @@ its graph stops at some of them.
 
 import ctypes
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kvfs.engine.messages import TILE
+from kvfs.engine.messages import TILE, Span
 from kvfs.engine.native.graph import MUST_COMPUTE, Tensor, operation_name
-from kvfs.engine.native.products import Products, can_attend
+from kvfs.engine.native.products import attend, can_attend
 from kvfs.errors import Failed
 
 _FLASH = next(n for n in itertools.count() if operation_name(n) == b"FLASH_ATTN_EXT")
@@ -26,28 +26,31 @@ class Attention:
     def __init__(self) -> None:
         self.callback = _Callback(self._visit)
         self.fewest_tokens = TILE  # of a sequence in a batch, from which products are faster
-        self._products = Products(1)
+        self._threads, self._has_slices = 1, False
         self._error: Exception | None = None
 
     @contextmanager
-    def decoding(self, threads: int) -> Iterator[None]:
-        self._products, self._error = Products(threads), None
+    def decoding(self, spans: Sequence[Span], threads: int) -> Iterator[None]:
+        # Unequal spans share a slice, in which one sequence's damaged state would reach the others.
+        self._has_slices = len({len(span.tokens) for span in spans}) == 1
+        self._threads, self._error = threads, None
         yield
         if self._error:
             raise Failed(f"attention failed ({self._error!r})")
 
     def _visit(self, address: int, is_asked: bool) -> bool:
-        """It is asked whether to stop at a node, and if so, called again in that node's turn."""
+        """Says whether to stop at a node. If so it is called again there, and says to go on."""
         node = Tensor.from_address(address)
         if node.operation != _FLASH:
             return False
         if is_asked:
-            if stops := self.fewest_tokens <= node.shape[2] < TILE and can_attend(node):
+            is_short = self._has_slices and self.fewest_tokens <= node.shape[2] < TILE
+            if stops := is_short and can_attend(node):
                 node.flags &= ~MUST_COMPUTE
             return stops
+        node.flags |= MUST_COMPUTE  # llama.cpp may use its graph again
         try:
-            self._products.attend(node)
+            attend(node, self._threads)
         except Exception as error:  # ctypes would print it, and go on with rubbish
             self._error = error
-        node.flags |= MUST_COMPUTE
         return True

@@ -180,7 +180,7 @@ class Context:
         rows = self._batch.fill(spans)
         count = sum(len(span.tokens) for span in spans)
         seconds = self.costs.seconds(count, spans[0].start) if self.costs else 0
-        with self._pace.step(seconds) as threads, self.attention.decoding(threads):
+        with self._pace.step(seconds) as threads, self.attention.decoding(spans, threads):
             llama.llama_set_n_threads(self._handle, threads, threads)
             result = llama.llama_decode(self._handle, self._batch.handle)
         self._model.exit_if_changed()

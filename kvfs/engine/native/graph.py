@@ -1,14 +1,14 @@
 """Computing on the processor with ggml's own operations, which the bindings leave out."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from kvfs.engine.native.ggml import function
 
 F32, F16, I32 = 0, 1, 26
-MUST_COMPUTE = 16  # a tensor's flag
+MUST_COMPUTE = 16  # a tensor's flag, without which ggml passes over it
 
 
 class Tensor(ctypes.Structure):
@@ -44,23 +44,6 @@ class _Arena(ctypes.Structure):
 
 
 _T = POINTER(Tensor)
-_OPERATIONS = {
-    name: function(f"ggml_{name}", _T, c_void_p, *arguments)
-    for name, arguments in {
-        "add": (_T, _T),
-        "add_inplace": (_T, _T),
-        "cast": (_T, c_int),
-        "cont": (_T,),
-        "get_rows": (_T, _T),
-        "mul_mat": (_T, _T),
-        "new_tensor_3d": (c_int, c_int64, c_int64, c_int64),
-        "out_prod": (_T, _T),
-        "permute": (_T, c_int, c_int, c_int, c_int),
-        "reshape_3d": (_T, c_int64, c_int64, c_int64),
-        "soft_max_ext_inplace": (_T, _T, c_float, c_float),
-        "transpose": (_T,),
-    }.items()
-}
 _open = function("ggml_init", c_void_p, _Arena)
 _close = function("ggml_free", None, c_void_p)
 _tensor_bytes = function("ggml_tensor_overhead", c_size_t)()
@@ -79,26 +62,42 @@ operation_name = function("ggml_op_name", c_char_p, c_int)
 add_sinks = function("ggml_soft_max_add_sinks", None, _T, _T)
 
 
+def _operation(name: str, *arguments: Any) -> Callable[..., Tensor]:
+    call = function(f"ggml_{name}", _T, c_void_p, *arguments)
+    return lambda graph, *given: call(graph.arena, *given).contents
+
+
 class Graph:
-    """Each of ggml's operations is a method, which returns the tensor that will hold its result."""
+    """Each of ggml's operations returns the tensor that will hold its result."""
+
+    add = _operation("add", _T, _T)
+    add_inplace = _operation("add_inplace", _T, _T)
+    cast = _operation("cast", _T, c_int)
+    cont = _operation("cont", _T)
+    get_rows = _operation("get_rows", _T, _T)
+    mul_mat = _operation("mul_mat", _T, _T)
+    new_tensor_3d = _operation("new_tensor_3d", c_int, c_int64, c_int64, c_int64)
+    out_prod = _operation("out_prod", _T, _T)
+    permute = _operation("permute", _T, c_int, c_int, c_int, c_int)
+    reshape_3d = _operation("reshape_3d", _T, c_int64, c_int64, c_int64)
+    scale = _operation("scale", _T, c_float)
+    soft_max_inplace = _operation("soft_max_inplace", _T)
+    transpose = _operation("transpose", _T)
 
     def __init__(self, most_tensors: int) -> None:
         size = most_tensors * _tensor_bytes + _graph_bytes(most_tensors, False)
-        self._arena = _open(_Arena(size, None, True))
-        self._graph = _new_graph(self._arena, most_tensors, False)
+        self.arena = _open(_Arena(size, None, True))
+        self._graph = _new_graph(self.arena, most_tensors, False)
         self._allocator = _new_allocator(_memory)
         self._is_allocated = False
 
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments: _OPERATIONS[name](self._arena, *arguments).contents
-
     def __del__(self) -> None:
         _free_allocator(self._allocator)
-        _close(self._arena)
+        _close(self.arena)
 
     def given(
         self, kind: int, shape: Sequence[int], strides: Sequence[int] = (), at: int | None = None
-    ) -> Any:
+    ) -> Tensor:
         """A tensor in memory that is not the graph's. Unless it has views, its `data` may move."""
         tensor = self.new_tensor_3d(kind, *shape, *[1] * (3 - len(shape)))
         tensor.data, tensor.strides[1 : 1 + len(strides)] = at, strides

@@ -1,6 +1,13 @@
 """A flash-attention node's result as two matrix products, which read the cache only once.
 
-All the tokens and heads that share a head of the cache are one matrix of queries.
+All the tokens and heads that share a head of the cache are one matrix of queries. The shapes are
+those of `ggml_flash_attn_ext_rows`, in which a slice is one sequence's part of a batch:
+
+    queries        width, tokens, heads, slices
+    keys, values   width, rows of the whole cache, heads of the cache
+    kv_rows        the rows that a slice reads, slices
+    mask           those rows, tokens, 1, slices
+    the node       width, heads, tokens, slices
 """
 
 import ctypes
@@ -10,80 +17,84 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
+from kvfs.engine.messages import TILE
 from kvfs.engine.native.graph import F16, F32, I32, Graph, Tensor, add_sinks, row_bytes
 from kvfs.sizes import MIB
 
-Rows = NDArray[np.int32]
-
-_FLOAT = 4
+_FLOAT = _INTEGER = 4
 _PADDING = 256  # of the number of rows, so that one graph serves many steps
 _LEAST_WORK = 1024  # tokens times rows. Less is done before a graph has started
 _MOST_SCORES, _BLOCK_BYTES = 16 * 2**20, 4 * MIB
+_ROWS_AT_ONCE = 32  # in ggml's kernels, which are slow for a remainder
+_TENSORS, _TENSORS_A_BLOCK = 32, 16  # no fewer than a plan makes, or ggml aborts
 _ANY_LENGTH = 2**31  # of the cache, since ggml only checks rows against it
-# All graphs work in the same memory, of which only the pages that are used cost anything.
+# All plans keep what is large in the same memory, whose pages cost nothing until they are used.
 _memory = mmap.mmap(-1, _BLOCK_BYTES + _MOST_SCORES * _FLOAT, mmap.MAP_PRIVATE)
 _block = ctypes.addressof(ctypes.c_char.from_buffer(_memory))
 _scores = _block + _BLOCK_BYTES
 
 
 def can_attend(node: Tensor) -> bool:
-    """Whether `Products` knows all that the node asks for, and has enough work to gain by."""
-    _, keys, values, mask, _, lists = node.inputs(6)
-    _scale, bias, cap, _precision, *others = node.parameters[:]
-    return bool(
-        lists
-        and lists.shape[0] * node.shape[2] > _LEAST_WORK
-        and not (bias or cap or any(others))
-        and mask
-        and mask.shape[2] == 1
-        and _most_tokens(node, lists.shape[0])
+    """Whether `attend` knows all that the node asks for, and has enough work to gain by."""
+    _, keys, values, mask, _, kv_rows = node.inputs(6)
+    if not (mask and kv_rows):  # latent attention has no list of rows
+        return False
+    rows, tokens = kv_rows.shape[0], node.shape[2]
+    _scale, alibi, soft_cap, _precision, *sparseness_or_newer = node.parameters[:]
+    return (
+        rows * tokens > _LEAST_WORK
+        and _most_tokens(node, rows) > 0
+        and not (alibi or soft_cap or any(sparseness_or_newer))
+        and mask.shape[2] == 1  # or else each head has its own
         and keys.shape[2] == values.shape[2]
-        and all(one.strides[2] == row_bytes(one.type, one.shape[0]) for one in (keys, values))
+        and _has_whole_rows(keys)
+        and _has_whole_rows(values)
     )
 
 
-class Products:
-    """For one decode, in which all layers have the same few lists of rows."""
-
-    def __init__(self, threads: int) -> None:
-        self._threads, self._rows = threads, dict[int, Rows]()
-
-    def attend(self, node: Tensor) -> None:
-        """Each slice of a node is some tokens, with a list of the cache's rows that they read."""
-        queries, keys, values, mask, sinks, lists = node.inputs(6)
-        tokens, slices = node.shape[2:]
-        scale = ctypes.c_float.from_buffer(node.parameters).value
-        layouts = _Layout.of(queries), _Layout.of(keys), _Layout.of(values)
-        common = scale, mask.strides[1], bool(sinks), *layouts
-        for number in range(slices):
-            rows = self._listed(lists.address(number, 0, 0), lists.shape[0])
-            for first in range(0, tokens, most := _most_tokens(node, len(rows))):
-                plan = _plan(_Task(count := min(most, tokens - first), len(rows), *common))
-                plan.rows[:] = rows
-                plan.queries.data = queries.address(first, 0, number)
-                plan.mask.data = mask.address(first, 0, number % mask.shape[3])
-                plan.keys.data, plan.values.data = keys.data, values.data
-                plan.sinks.data = sinks and sinks.data
-                plan.graph.compute(self._threads)
-                size = count * node.strides[2]
-                ctypes.memmove(node.address(0, first, number), plan.result.data, size)
-
-    def _listed(self, address: int, length: int) -> Rows:
-        """Padding is masked, but has to hold numbers, which another sequence's rows may not."""
-        if address not in self._rows:
-            memory = (ctypes.c_int32 * length).from_address(address)
-            rows = np.frombuffer(memoryview(memory), np.int32)
-            last = int(np.flatnonzero(rows >= 0)[-1])
-            rows = rows[: (last // _PADDING + 1) * _PADDING]
-            self._rows[address] = np.where(rows < 0, rows[last], rows)
-        return self._rows[address]
+def attend(node: Tensor, threads: int) -> None:
+    queries, keys, values, mask, sinks, kv_rows = node.inputs(6)
+    tokens, slices = node.shape[2:]
+    scale = ctypes.c_float.from_buffer(node.parameters).value
+    layer = _Layer(
+        _Layout.of(queries), _Layout.of(keys), _Layout.of(values), scale, has_sinks=bool(sinks)
+    )
+    for number in range(slices):
+        rows = _rows(ctypes.string_at(kv_rows.address(number, 0, 0), kv_rows.shape[0] * _INTEGER))
+        most = _most_tokens(node, len(rows))
+        for first in range(0, tokens, most):
+            plan = _plan(layer, min(most, tokens - first), len(rows))
+            plan.rows[:] = rows
+            plan.queries.data = queries.address(first, 0, number)
+            plan.keys.data, plan.values.data = keys.data, values.data
+            plan.mask.data = mask.address(first, 0, number % mask.shape[3])
+            plan.mask.strides = mask.strides
+            plan.sinks.data = sinks and sinks.data
+            plan.graph.compute(threads)
+            size = plan.tokens * node.strides[2]
+            ctypes.memmove(node.address(0, first, number), plan.result.data, size)
 
 
 def _most_tokens(node: Tensor, rows: int) -> int:
     """That fit the memory at once. Each has scores for each head, and a mask."""
     return int(_MOST_SCORES // (rows * (node.shape[1] + 1)))
+
+
+def _has_whole_rows(cache: Tensor) -> bool:
+    """With their heads side by side. llama.cpp's copy of a cache of 32-bit floats has not."""
+    return bool(cache.strides[2] == row_bytes(cache.type, cache.shape[0]))
+
+
+@lru_cache(16)  # all layers have the same few lists
+def _rows(kv_rows: bytes) -> NDArray[np.int32]:
+    """Padding is masked, but has to hold numbers, which another sequence's rows may not."""
+    rows = np.frombuffer(kv_rows, np.int32)
+    last = int(np.flatnonzero(rows >= 0)[-1])
+    rows = rows[: (last // _PADDING + 1) * _PADDING]
+    return np.where(rows < 0, rows[last], rows)
 
 
 class _Layout(NamedTuple):
@@ -100,79 +111,79 @@ class _Layout(NamedTuple):
         return cls(tensor.type, tensor.shape[0], tensor.shape[2], (strides[1], strides[2]))
 
 
-class _Task(NamedTuple):
-    tokens: int
-    rows: int
-    scale: float
-    mask_stride: int
-    has_sinks: bool
+class _Layer(NamedTuple):
     queries: _Layout
     keys: _Layout
     values: _Layout
+    scale: float
+    has_sinks: bool
 
 
 class _Plan:
-    """The graph for a task. Its inputs are pointed at a layer's before each use."""
+    """A graph for all layers of one kind. Its inputs are pointed at a layer's before each use."""
 
-    def __init__(self, task: _Task) -> None:
-        tokens, rows, _, mask_stride, _, queries, keys, values = self._task = task
-        widest = max(cache.width * cache.heads for cache in (keys, values))
-        self._block_rows = _BLOCK_BYTES // (widest * _FLOAT) // 32 * 32
+    def __init__(self, layer: _Layer, tokens: int, rows: int) -> None:
+        queries, keys, values, *_ = self._layer = layer
+        self.tokens, self.rows = tokens, np.empty(rows, np.int32)
+        widest = max(cache.width * cache.heads for cache in (keys, values)) * _FLOAT
+        self._block_rows = _BLOCK_BYTES // (widest * _ROWS_AT_ONCE) * _ROWS_AT_ONCE
         self._columns = tokens * queries.heads // keys.heads
-        self.graph = graph = Graph(most_tensors=32 + 16 * (rows // self._block_rows + 1))
-        self.rows = np.empty(rows, np.int32)
+        self.graph = graph = Graph(_TENSORS + _TENSORS_A_BLOCK * (rows // self._block_rows + 1))
         self.queries = graph.given(F32, (queries.width, tokens, queries.heads), queries.strides)
-        self.keys, self.values = (
-            graph.given(cache.type, (cache.width * cache.heads, _ANY_LENGTH), cache.strides[:1])
-            for cache in (keys, values)
-        )
-        self.mask = graph.given(F16, (rows, tokens), [mask_stride])
+        self.keys, self.values = self._cache(keys), self._cache(values)
+        self.mask = graph.given(F16, (rows, tokens))
         self.sinks = graph.given(F32, [queries.heads])
         self._score()
         self._normalize()
         self.result = self._weigh()
 
+    def _cache(self, layout: _Layout) -> Tensor:
+        shape = layout.width * layout.heads, _ANY_LENGTH
+        return self.graph.given(layout.type, shape, layout.strides[:1])
+
     def _score(self) -> None:
-        graph, keys = self.graph, self._task.keys
-        queries = graph.reshape_3d(graph.cont(self.queries), keys.width, self._columns, keys.heads)
+        graph, keys = self.graph, self._layer.keys
+        queries = graph.scale(graph.cont(self.queries), self._layer.scale)
+        queries = graph.reshape_3d(queries, keys.width, self._columns, keys.heads)
         for block, scores in self._blocks(self.keys, keys):
             graph.add_step(graph.mul_mat(block, queries), into=scores)
 
     def _normalize(self) -> None:
-        graph, (tokens, rows, scale, *_), heads = self.graph, self._task, self._task.queries.heads
+        graph, layer = self.graph, self._layer
+        rows, tokens, heads = shape = len(self.rows), self.tokens, layer.queries.heads
         mask = graph.cast(self.mask, F32)
         mask.data = _scores + _FLOAT * rows * tokens * heads
-        scores = graph.add_inplace(graph.given(F32, (rows, tokens, heads), at=_scores), mask)
-        if not self._task.has_sinks:  # which go by head, while threads share out only the tokens
+        scores = graph.add_inplace(graph.given(F32, shape, at=_scores), mask)
+        if not layer.has_sinks:  # which go by head, while threads share out only the tokens
             scores = graph.reshape_3d(scores, rows, tokens * heads, 1)
-        weights = graph.soft_max_ext_inplace(scores, None, scale, 0)
-        add_sinks(weights, self.sinks if self._task.has_sinks else None)
+        weights = graph.soft_max_inplace(scores)
+        add_sinks(weights, self.sinks if layer.has_sinks else None)
         graph.add_step(weights)
 
     def _weigh(self) -> Tensor:
-        graph, task, total = self.graph, self._task, None
-        for block, weights in self._blocks(self.values, task.values):
+        graph, layer, total = self.graph, self._layer, None
+        for block, weights in self._blocks(self.values, layer.values):
             part = graph.out_prod(block, graph.transpose(weights))
-            graph.add_step(total := graph.add(total, part) if total else part)
-        by_head = graph.reshape_3d(total, task.values.width, task.tokens, task.queries.heads)
-        result: Tensor = graph.cont(graph.permute(by_head, 0, 2, 1, 3))
+            total = graph.add(total, part) if total else part
+            graph.add_step(total)
+        by_head = graph.reshape_3d(total, layer.values.width, self.tokens, layer.queries.heads)
+        result = graph.cont(graph.permute(by_head, 0, 2, 1, 3))
         graph.add_step(result)
         return result
 
     def _blocks(self, cache: Tensor, layout: _Layout) -> Iterator[tuple[Tensor, Tensor]]:
-        """The rows as floats, as many at a time as stay in the processor's cache, each time with
-        their part of the scores."""
-        graph, rows, columns = self.graph, self._task.rows, self._columns
-        for start in range(0, rows, self._block_rows):
-            listed = self.rows[start : start + self._block_rows]
-            block = graph.get_rows(cache, graph.given(I32, listed.shape, at=listed.ctypes.data))
+        """As many rows as stay in the processor's cache, as floats, and their scores' place."""
+        graph, columns = self.graph, self._columns
+        strides = _FLOAT * len(self.rows), _FLOAT * len(self.rows) * columns
+        for start in range(0, len(self.rows), self._block_rows):
+            rows = self.rows[start : start + self._block_rows]
+            block = graph.get_rows(cache, graph.given(I32, rows.shape, at=rows.ctypes.data))
             block.data = _block
-            block = graph.reshape_3d(block, layout.width, layout.heads, len(listed))
-            shape, strides = (len(listed), columns, layout.heads), (rows, rows * columns)
-            scores = graph.given(
-                F32, shape, [_FLOAT * n for n in strides], _scores + _FLOAT * start
-            )
+            block = graph.reshape_3d(block, layout.width, layout.heads, len(rows))
+            shape = len(rows), columns, layout.heads
+            scores = graph.given(F32, shape, strides, at=_scores + _FLOAT * start)
             yield graph.permute(block, 0, 2, 1, 3), scores
 
 
-_plan = lru_cache(32)(_Plan)
+# A plan's own memory grows with its tokens.
+_plan = cached(LRUCache(2 * TILE, lambda plan: plan.tokens))(_Plan)

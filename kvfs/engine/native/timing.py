@@ -1,6 +1,5 @@
 """Measuring what steps cost. It is done once for a model and device, and then remembered."""
 
-import math
 import time
 
 import numpy as np
@@ -55,12 +54,13 @@ class _Timer:
         return min(self._step(size, rows) for _ in range(_SMALL_REPEATS if size <= _SMALL else 1))
 
     def favours_products(self, size: int) -> bool:
+        def step(fewest_for_products: int) -> float:
+            self._context.attention.fewest_tokens = fewest_for_products
+            return self._step(size, 1)
+
         self._go_to(self.reachable(_AGENTS_DEPTH))
-        times = {TILE: math.inf, size: math.inf}
-        for fewest in [*times] * _SMALL_REPEATS:
-            self._context.attention.fewest_tokens = fewest
-            times[fewest] = min(times[fewest], self._step(size, 1))
-        return times[size] < times[TILE]
+        flash, products = np.min([(step(TILE), step(size)) for _ in range(_SMALL_REPEATS)], axis=0)
+        return bool(products < flash)
 
     def _go_to(self, depth: int) -> None:
         """Attention costs the same whatever it reads, so one chunk many times makes the depth."""
