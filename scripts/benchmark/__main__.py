@@ -17,6 +17,7 @@ from benchmark import (
     responsiveness,
     serving,
     shell,
+    steps,
     swapping,
 )
 from benchmark.chart import chart
@@ -28,7 +29,7 @@ from kvfs.engine.cores import usable_cores
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
     for measure in (
-        *(drafts.whole, drafts.drafts, shell.labels, shell.command),
+        *(drafts.whole, drafts.drafts, steps.steps, shell.labels, shell.command),
         *(agent.agent, agent.agent_long, agent.agent_hybrid),
         *(
             serving.comeback,
@@ -45,7 +46,7 @@ MEASUREMENTS = {
 }
 # These fill their model's context or the memory already, or have no size.
 _FIXED = {"agent", "overhead", "memory", "interrupt", "responsiveness", "swap", "sleep", "tools"}
-_FIXED |= {"whole", "drafts", "labels", "command"}
+_FIXED |= {"whole", "drafts", "steps", "labels", "command"}
 _FORMS = {
     "lead": ("{:.2f}x", "at least {:g}x"),
     "within": ("{:.2f}x the cost", "at most {:g}x"),

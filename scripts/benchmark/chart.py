@@ -2,7 +2,7 @@
 
 from xml.sax.saxutils import escape
 
-_LABELS, _BARS, _ROW = 260, 380, 30
+_LABELS, _BARS, _ROW = 400, 300, 30
 
 
 def chart(rows):
