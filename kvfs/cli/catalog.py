@@ -17,9 +17,8 @@ from kvfs.errors import CannotStart
 from kvfs.models.preset import Preset
 
 _PART = re.compile(r"-(\d{5})-of-\d{5}$")
-_COMPANION = re.compile(
-    r"^\.|mmproj|^(mtp|dspark|dflash)-"
-)  # files that are no model by themselves
+# Files that are no model by themselves.
+_COMPANION = re.compile(r"^\.|mmproj|^(mtp|dspark|dflash)-")
 
 Values = dict[str, Any]
 

@@ -56,6 +56,10 @@ class Folder:
         return self.prefix if self.parts else None
 
     @property
+    def live_view(self) -> View | None:
+        return prefix.view if (prefix := self.live_prefix) else None
+
+    @property
     def prefill(self) -> Prefill | None:
         return self._prefills.get(self.prefix.view) if self.prefix else None
 

@@ -1,7 +1,6 @@
 """Where a job's state comes from. Pure: needs neither a model nor a store."""
 
 from collections.abc import Collection
-from collections.abc import Sequence as List
 from typing import NamedTuple
 
 from kvfs.store.keys import chunk_start
@@ -26,7 +25,7 @@ class Plan(NamedTuple):
 
 
 def plan_reuse(
-    limit: int, residents: List[Resident], stored: int, checkpoints: Collection[int] | None
+    limit: int, residents: Collection[Resident], stored: int, checkpoints: Collection[int] | None
 ) -> Plan:
     """Resume as late as possible, but not after `limit`.
 

@@ -146,11 +146,8 @@ class Runner:
                 raise job.storage_error
             if job.cancelled:
                 raise Stopped("it was interrupted")
-            if (
-                task.error is None
-                and task.goal == len(chain)
-                and (job.generation or not task.lost_state)
-            ):
+            must_store_again = task.lost_state and not job.generation
+            if task.error is None and task.goal == len(chain) and not must_store_again:
                 placement = task.placement
                 break
         if job.claim and placement:

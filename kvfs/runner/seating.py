@@ -28,13 +28,9 @@ class Seating:
         match = index.match(job.chain)
         checkpoints = index.checkpoints(job.chain) if self._engine.layout.checkpointed else None
         limit = len(tokens) - (task.due_generation is not None)  # saved state has no logits
-        if (
-            checkpoints is not None
-            and job.stores
-            and job.request.final
-            and job.request.final not in checkpoints
-        ):
-            limit = min(limit, job.request.final)
+        final = job.request.final
+        if checkpoints is not None and job.stores and final and final not in checkpoints:
+            limit = min(limit, final)
         residents = self.sequences.residents(tokens, match.length)
         plan = plan_reuse(limit, residents, match.length, checkpoints)
         blobs = []

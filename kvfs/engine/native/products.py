@@ -29,9 +29,9 @@ _PADDING = 256  # of the number of rows, so that one graph serves many steps
 _LEAST_WORK = 1024  # tokens times rows. Less is done before a graph has started
 _MOST_SCORES, _BLOCK_BYTES = 16 * 2**20, 4 * MIB
 _ROWS_AT_ONCE = 32  # in ggml's kernels, which are slow for a remainder
-_TENSORS, _TENSORS_A_BLOCK = 32, 16  # no fewer than a plan makes, or ggml aborts
+_TENSORS, _TENSORS_A_BLOCK = 32, 16  # no fewer than a graph has, or ggml aborts
 _ANY_LENGTH = 2**31  # of the cache, since ggml only checks rows against it
-# All plans keep what is large in the same memory, whose pages cost nothing until they are used.
+# All graphs keep what is large in the same memory, whose pages cost nothing until they are used.
 _memory = mmap.mmap(-1, _BLOCK_BYTES + _MOST_SCORES * _FLOAT, mmap.MAP_PRIVATE)
 _block = ctypes.addressof(ctypes.c_char.from_buffer(_memory))
 _scores = _block + _BLOCK_BYTES
@@ -60,22 +60,22 @@ def attend(node: Tensor, threads: int) -> None:
     tokens, slices = node.shape[2:]
     scale = ctypes.c_float.from_buffer(node.parameters).value
     layer = _Layer(
-        _Layout.of(queries), _Layout.of(keys), _Layout.of(values), scale, has_sinks=bool(sinks)
+        _Operand.of(queries), _Operand.of(keys), _Operand.of(values), scale, has_sinks=bool(sinks)
     )
     for number in range(slices):
         rows = _rows(ctypes.string_at(kv_rows.address(number, 0, 0), kv_rows.shape[0] * _INTEGER))
         most = _most_tokens(node, len(rows))
         for first in range(0, tokens, most):
-            plan = _plan(layer, min(most, tokens - first), len(rows))
-            plan.rows[:] = rows
-            plan.queries.data = queries.address(first, 0, number)
-            plan.keys.data, plan.values.data = keys.data, values.data
-            plan.mask.data = mask.address(first, 0, number % mask.shape[3])
-            plan.mask.strides = mask.strides
-            plan.sinks.data = sinks and sinks.data
-            plan.graph.compute(threads)
-            size = plan.tokens * node.strides[2]
-            ctypes.memmove(node.address(0, first, number), plan.result.data, size)
+            products = _products_for(layer, min(most, tokens - first), len(rows))
+            products.rows[:] = rows
+            products.queries.data = queries.address(first, 0, number)
+            products.keys.data, products.values.data = keys.data, values.data
+            products.mask.data = mask.address(first, 0, number % mask.shape[3])
+            products.mask.strides = mask.strides
+            products.sinks.data = sinks and sinks.data
+            products.graph.compute(threads)
+            size = products.tokens * node.strides[2]
+            ctypes.memmove(node.address(0, first, number), products.result.data, size)
 
 
 def _most_tokens(node: Tensor, rows: int) -> int:
@@ -97,8 +97,8 @@ def _rows(kv_rows: bytes) -> NDArray[np.int32]:
     return np.where(rows < 0, rows[last], rows)
 
 
-class _Layout(NamedTuple):
-    """Of queries, keys or values."""
+class _Operand(NamedTuple):
+    """How the queries, the keys or the values lie in memory."""
 
     type: int
     width: int  # of a head
@@ -106,20 +106,20 @@ class _Layout(NamedTuple):
     strides: tuple[int, int]  # from token to token, and from head to head
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Layout":
+    def of(cls, tensor: Tensor) -> "_Operand":
         strides = tensor.strides
         return cls(tensor.type, tensor.shape[0], tensor.shape[2], (strides[1], strides[2]))
 
 
 class _Layer(NamedTuple):
-    queries: _Layout
-    keys: _Layout
-    values: _Layout
+    queries: _Operand
+    keys: _Operand
+    values: _Operand
     scale: float
     has_sinks: bool
 
 
-class _Plan:
+class _Products:
     """A graph for all layers of one kind. Its inputs are pointed at a layer's before each use."""
 
     def __init__(self, layer: _Layer, tokens: int, rows: int) -> None:
@@ -137,9 +137,9 @@ class _Plan:
         self._normalize()
         self.result = self._weigh()
 
-    def _cache(self, layout: _Layout) -> Tensor:
-        shape = layout.width * layout.heads, _ANY_LENGTH
-        return self.graph.given(layout.type, shape, layout.strides[:1])
+    def _cache(self, operand: _Operand) -> Tensor:
+        shape = operand.width * operand.heads, _ANY_LENGTH
+        return self.graph.given(operand.type, shape, operand.strides[:1])
 
     def _score(self) -> None:
         graph, keys = self.graph, self._layer.keys
@@ -171,7 +171,7 @@ class _Plan:
         graph.add_step(result)
         return result
 
-    def _blocks(self, cache: Tensor, layout: _Layout) -> Iterator[tuple[Tensor, Tensor]]:
+    def _blocks(self, cache: Tensor, operand: _Operand) -> Iterator[tuple[Tensor, Tensor]]:
         """As many rows as stay in the processor's cache, as floats, and their scores' place."""
         graph, columns = self.graph, self._columns
         strides = _FLOAT * len(self.rows), _FLOAT * len(self.rows) * columns
@@ -179,11 +179,11 @@ class _Plan:
             rows = self.rows[start : start + self._block_rows]
             block = graph.get_rows(cache, graph.given(I32, rows.shape, at=rows.ctypes.data))
             block.data = _block
-            block = graph.reshape_3d(block, layout.width, layout.heads, len(rows))
-            shape = len(rows), columns, layout.heads
+            block = graph.reshape_3d(block, operand.width, operand.heads, len(rows))
+            shape = len(rows), columns, operand.heads
             scores = graph.given(F32, shape, strides, at=_scores + _FLOAT * start)
             yield graph.permute(block, 0, 2, 1, 3), scores
 
 
-# A plan's own memory grows with its tokens.
-_plan = cached(LRUCache(2 * TILE, lambda plan: plan.tokens))(_Plan)
+# A graph's own memory grows with its tokens.
+_products_for = cached(LRUCache(2 * TILE, lambda products: products.tokens))(_Products)

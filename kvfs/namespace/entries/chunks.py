@@ -132,8 +132,13 @@ class _Copying(Handle):
         self._place = file.directory.place
         self._intake = file.directory.open_intake()
         self._intake.begin(file.arrival)
-        self._incoming = file.arrival.incoming  # until another handle begins the file again
+        self._incoming = file.arrival.incoming
         self._keeper: Overwriter | None = None  # for what is no blob at all, and so the user's
+
+    @property
+    def _is_current(self) -> bool:
+        """Until another handle begins the file again."""
+        return self._incoming is self._arrival.incoming
 
     def write(self, offset: int, data: bytes) -> None:
         self._place.hear(Act.GO_ON, CHUNKS, self._caller)
@@ -156,9 +161,7 @@ class _Copying(Handle):
         await self.drain()
         if self._keeper:
             await self._keeper.flush()
-        elif (
-            self._incoming and self._incoming is self._arrival.incoming and self._incoming.complete
-        ):
+        elif self._is_current and self._incoming and self._incoming.complete:
             self._intake.finish(self._arrival)
             if self._arrival.label:
                 self._place.hear(Act.PROVE, CHUNKS, self._caller)
@@ -166,7 +169,7 @@ class _Copying(Handle):
             await self._place.folder.take_in()
 
     def release(self) -> None:
-        if self._incoming is self._arrival.incoming:
+        if self._is_current:
             self._intake.finish(self._arrival)
 
 
@@ -192,12 +195,7 @@ class ChunkDirectory(Directory):
     def lookup(self, name: str, caller: Caller) -> Entry | None:
         folder = self.folder
         arrival = folder.intake.arrivals.get(name) if folder.intake else None
-        if (
-            folder.prefix
-            and folder.copy.going
-            and not arrival
-            and folder.copy.is_blind(caller.process.pid)
-        ):
+        if folder.prefix and not arrival and folder.copy.is_blind(caller.process.pid):
             return None
         blob = folder.prefix.view.blob(name) if folder.prefix else None
         if blob := blob or folder.listed.get(caller.thread, {}).get(name):

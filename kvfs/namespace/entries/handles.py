@@ -120,9 +120,8 @@ class Writer(Reader):
     @property
     def _is_cut_short(self) -> bool:
         """Whether a source holds only a beginning of its old text."""
-        return len(self._file.data) < len(self._old_text) and self._old_text.startswith(
-            self._file.data
-        )
+        text, old = self._file.data, self._old_text
+        return len(text) < len(old) and old.startswith(text)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -30,7 +30,7 @@ class StateFile(Derived):
 
     async def reader(self, caller: Caller) -> Handle:
         await self.place.until_current(self.name, caller)
-        view = self.folder.live_prefix and self.folder.live_prefix.view
+        view = self.folder.live_view
         if view and view.ready:
             await view.model.prepare()
         reading = await view.read() if view else None

@@ -14,7 +14,7 @@ class TextFile(Derived):
         super().__init__(place, TEXT)
 
     async def content(self) -> bytes:
-        view = self.folder.live_prefix and self.folder.live_prefix.view
+        view = self.folder.live_view
         if view and isinstance(reading := await view.read(), Reading):
             return view.model.vocabulary.spelling(reading.chain.tokens)
         return b""
