@@ -3,11 +3,14 @@
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import hypercorn.trio
 import hypercorn.trio.run
+import trio
 from hypercorn.config import Config
+from hypercorn.events import Event
 from hypercorn.trio.tcp_server import TCPServer
 
 from kvfs.conversations.auto import Conversations
@@ -18,11 +21,15 @@ from kvfs.models.models import Models
 
 
 class _Connection(TCPServer):
-    """hypercorn's own keeps a descriptor for the keep-alive time after its client has gone."""
+    """Mends two faults of hypercorn's, both with a client that has gone."""
 
     async def _read_data(self) -> None:
         await super()._read_data()
-        await self.idle_task.stop()
+        await self.idle_task.stop()  # or it keeps the descriptor for the keep-alive time
+
+    async def protocol_send(self, event: Event) -> None:
+        with suppress(trio.BusyResourceError):  # a reply's last write has met the closing
+            await super().protocol_send(event)
 
 
 class Server:
