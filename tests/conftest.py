@@ -16,10 +16,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+class Oracle(Cold):
+    """Many tests check the same answer to the same text, which is then computed only once."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._agrees = cache(super().agrees)
+
+    def agrees(self, prompt, *rest, **options):
+        return self._agrees(prompt if isinstance(prompt, str) else tuple(prompt), *rest, **options)
+
+
 @pytest.fixture(scope="session")
 def cold():
     """The oracle for a model, by name."""
-    return cache(lambda name: Cold(model_path(name), context=8192 if name == "smollm2" else 65536))
+    return cache(
+        lambda name: Oracle(model_path(name), context=8192 if name == "smollm2" else 65536)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,14 @@ from contextlib import suppress
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     # Each fork reads this process's main module again, which is pytest's.
-    ["pytest", "kvfs.cli.catalog", "kvfs.daemon.main", "kvfs.http.server", "kvfs.store.bucket"]
+    [
+        "pytest",
+        "kvfs.cli.catalog",
+        "kvfs.daemon.default_dir",
+        "kvfs.daemon.main",
+        "kvfs.http.server",
+        "kvfs.store.bucket",
+    ]
 )
 
 

@@ -1,9 +1,9 @@
 import json
 
+import anthropic
 import httpx
+import openai
 import pytest
-from anthropic import Anthropic
-from openai import OpenAI
 
 from tests.support import templates
 
@@ -11,19 +11,18 @@ from tests.support import templates
 @pytest.fixture
 def serve(mount):
     """A mount with a port. Its `client` is the official one, and `chat` is greedy and short."""
-    clients, http = {}, httpx.Client(verify=False, timeout=100)
+    # Without verification, since loading the system's certificates takes a while.
+    http = httpx.Client(verify=False, timeout=100)
+    lines = {sdk: sdk.DefaultHttpxClient(verify=False) for sdk in (openai, anthropic)}
 
     def start(model="tiny-dense", *options):
         m = mount(model, *options, http=True)
 
-        def connect(kind, url):
-            """Each loads the system's certificates, which takes a while."""
-            if (kind, url) not in clients:
-                clients[kind, url] = kind(base_url=url, api_key="secret", max_retries=0)
-            return clients[kind, url]
+        def connect(kind, sdk, url):
+            return kind(base_url=url, api_key="secret", max_retries=0, http_client=lines[sdk])
 
         def client():
-            return connect(OpenAI, f"{m.url}/v1")
+            return connect(openai.OpenAI, openai, f"{m.url}/v1")
 
         def post(path, body, **headers):
             return http.post(f"{m.url}/v1/{path}", content=json.dumps(body), headers=headers)
@@ -33,12 +32,12 @@ def serve(mount):
             return client().chat.completions.create(messages=messages, **options)
 
         m.client, m.chat, m.post = client, chat, post
-        m.anthropic = lambda: connect(Anthropic, m.url)
+        m.anthropic = lambda: connect(anthropic.Anthropic, anthropic, m.url)
         return m
 
     yield start
-    for client in *clients.values(), http:
-        client.close()
+    for line in *lines.values(), http:
+        line.close()
 
 
 @pytest.fixture

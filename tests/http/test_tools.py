@@ -90,10 +90,8 @@ BOUNDED_TOOLS = [pinned.tool(*item) for item in BOUNDED.items()]
     "name", [n for n in pinned.SHAPES if not re.search("Kimi|muse|Llama|Deep", n)]
 )
 def test_a_random_model_that_is_made_to_call_makes_100_valid_calls(serve, name):
-    m, options = (
-        with_pinned(serve, name, "tiny-recurrent"),
-        {"temperature": 1, "parallel_tool_calls": False},
-    )
+    m = with_pinned(serve, name, "tiny-recurrent")
+    options = {"temperature": 1, "parallel_tool_calls": False}
     client = m.client().chat.completions
 
     def call(seed):

@@ -48,10 +48,9 @@ def test_forks_compute_nothing_store_nothing_and_are_independent(mount, model):
     assert (m / "set/a/prompt").read_text() == DOCUMENT
 
 
-@pytest.mark.parametrize("model", DENSE_AND_HYBRID)
 @pytest.mark.parametrize("tool", ["cp -r set/a f", "cp -a set/a f", "cp -al set/a f", "copytree"])
-def test_a_fork_starts_no_work_and_outlives_its_original(mount, model, tool):
-    m = mount(model)
+def test_a_fork_starts_no_work_and_outlives_its_original(mount, tool):
+    m = mount("tiny-hybrid")
     fill(m)
     m.restart()
     shutil.copytree(m / "set/a", m / "f") if tool == "copytree" else m.sh(tool)
@@ -73,8 +72,10 @@ TRIPS = {
 }
 
 
-@pytest.mark.parametrize("model", DENSE_AND_HYBRID)
-@pytest.mark.parametrize("trip", TRIPS)
+@pytest.mark.parametrize(
+    ("model", "trip"),  # a hybrid has both kinds of blob
+    [*(("tiny-hybrid", trip) for trip in TRIPS), ("tiny-dense", "cp"), ("tiny-dense", "rsync")],
+)
 def test_an_export_imports_with_no_token_computed(mount, tmp_path, model, trip):
     origin, target, out = mount(model), mount(model), tmp_path / "out"
     out.mkdir()

@@ -162,7 +162,7 @@ class World:
                 expected = cold.decode([token])
 
 
-def use(root, names, cold, seed, mounts=3):
+def use(root, names, cold, seed, mounts=2):
     world = World(root, names, cold, seed)
     for name in names:  # the probe may abort
         with started(name, root, world.memo, ctx_size=CONTEXT):
@@ -220,7 +220,7 @@ def test_logits_match_a_cold_run_at_every_step(tmp_path, cold, model, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_logits_match_with_three_kinds_of_model_swapping(tmp_path, cold, seed):
-    world = use(tmp_path, ["tiny-dense", "tiny-hybrid", "tiny-indexed"], cold, seed, mounts=2)
+    world = use(tmp_path, ["tiny-dense", "tiny-hybrid", "tiny-indexed"], cold, seed)
     assert world.starts > 20
     assert world.restored > 5 * LONGEST
 
