@@ -11,7 +11,7 @@ import httpx
 import pytest
 from workload import Client
 
-from harness import disk_bytes
+from harness import disk_bytes, wait_until
 from tests.support import DENSE_AND_HYBRID, KILLS, text
 
 OLD, NEW, OTHER = text(400), text(400)[:300] + text(250, 1), text(300, 2)
@@ -75,7 +75,7 @@ def lose_power(m, since, rng):
             path.write_bytes(rng.choice([b"", data[:cut], data[:cut] + bytes(len(data) - cut)]))
 
 
-@pytest.mark.timeout(6 * KILLS)
+@pytest.mark.timeout(10 * KILLS)
 @pytest.mark.parametrize("model", DENSE_AND_HYBRID)
 def test_kills_at_random_moments_under_mixed_load(mount, model):
     m, rng = mount(model, "--quota", "4M", "-c", 4096, http=True), random.Random(model)
@@ -94,8 +94,12 @@ def test_kills_at_random_moments_under_mixed_load(mount, model):
         root, since = os.open(m.path, os.O_PATH), time.time()
         with ThreadPoolExecutor(len(clients)) as pool:
             workers = [pool.submit(work, c, Path(f"/proc/self/fd/{root}")) for c in clients]
-            time.sleep(rng.uniform(0.02, 0.3))
-            m.stop(signal.SIGKILL)
+            try:
+                if kill % 2:  # so that there are answers to check, however slow the machine
+                    wait_until(lambda: any(client.answers for client in clients))
+                time.sleep(rng.uniform(0.02, 0.2))
+            finally:
+                m.stop(signal.SIGKILL)
         os.close(root)
         for worker in workers:
             worker.result()

@@ -46,6 +46,9 @@ def test_kills_of_the_engine_under_mixed_load(mount, model):
     m.expected_log = RESTARTED
     clients, killing, failures = [Client(f"c{n}", f"{model} {n}", 400) for n in range(3)], True, []
 
+    def answers():
+        return sum(len(client.answers) for client in clients)
+
     def work(client):
         while killing:
             try:
@@ -62,7 +65,9 @@ def test_kills_of_the_engine_under_mixed_load(mount, model):
         try:
             for number in range(KILLS):
                 wait_until(lambda: m.stat("engine_pid") not in (None, killed))
-                steps = m.stat("engine_steps")
+                steps, answered = m.stat("engine_steps"), answers()
+                if number % 4 == 1:  # so that there are some to check, however slow the machine
+                    wait_until(lambda: answers() > answered)  # noqa: B023
                 if number % 10:  # the others die while they start
                     wait_until(lambda: m.stat("engine_steps") > steps)  # noqa: B023
                     time.sleep(rng.uniform(0, 0.06))
