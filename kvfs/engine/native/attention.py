@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from kvfs.engine.messages import TILE, Span
 from kvfs.engine.native.graph import MUST_COMPUTE, Tensor, operation_name
-from kvfs.engine.native.products import attend, can_attend
+from kvfs.engine.native.products import attend, can_attend, is_enough_work
 from kvfs.errors import Failed
 
 _FLASH = next(n for n in itertools.count() if operation_name(n) == b"FLASH_ATTN_EXT")
@@ -26,13 +26,18 @@ class Attention:
     def __init__(self) -> None:
         self.callback = _Callback(self._visit)
         self.fewest_tokens = TILE  # of a sequence in a batch, from which products are faster
-        self._threads, self._has_slices = 1, False
+        self._threads, self._may_stop = 1, False
         self._error: Exception | None = None
 
     @contextmanager
     def decoding(self, spans: Sequence[Span], threads: int) -> Iterator[None]:
-        # Unequal spans share a slice, in which one sequence's damaged state would reach the others.
-        self._has_slices = len({len(span.tokens) for span in spans}) == 1
+        tokens, depth = len(spans[0].tokens), max(span.start for span in spans)
+        self._may_stop = (
+            self.fewest_tokens <= tokens < TILE
+            and is_enough_work(depth + tokens, tokens)
+            # Unequal spans share a slice, where one sequence's damaged state would reach another.
+            and all(len(span.tokens) == tokens for span in spans)
+        )
         self._threads, self._error = threads, None
         yield
         if self._error:
@@ -40,12 +45,13 @@ class Attention:
 
     def _visit(self, address: int, is_asked: bool) -> bool:
         """Says whether to stop at a node. If so it is called again there, and says to go on."""
+        if not self._may_stop:  # first, since a step asks a thousand times
+            return False
         node = Tensor.from_address(address)
         if node.operation != _FLASH:
             return False
         if is_asked:
-            is_short = self._has_slices and self.fewest_tokens <= node.shape[2] < TILE
-            if stops := is_short and can_attend(node):
+            if stops := can_attend(node):
                 node.flags &= ~MUST_COMPUTE
             return stops
         node.flags |= MUST_COMPUTE  # llama.cpp may use its graph again

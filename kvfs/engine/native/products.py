@@ -37,6 +37,10 @@ _block = ctypes.addressof(ctypes.c_char.from_buffer(_memory))
 _scores = _block + _BLOCK_BYTES
 
 
+def is_enough_work(rows: int, tokens: int) -> bool:
+    return rows * tokens > _LEAST_WORK
+
+
 def can_attend(node: Tensor) -> bool:
     """Whether `attend` knows all that the node asks for, and has enough work to gain by."""
     _, keys, values, mask, _, kv_rows = node.inputs(6)
@@ -45,7 +49,7 @@ def can_attend(node: Tensor) -> bool:
     rows, tokens = kv_rows.shape[0], node.shape[2]
     _scale, alibi, soft_cap, _precision, *sparseness_or_newer = node.parameters[:]
     return (
-        rows * tokens > _LEAST_WORK
+        is_enough_work(rows, tokens)
         and _most_tokens(node, rows) > 0
         and not (alibi or soft_cap or any(sparseness_or_newer))
         and mask.shape[2] == 1  # or else each head has its own
