@@ -19,6 +19,7 @@ from kvfs.engine.native.graph import F16, F32, I32, Graph, Tensor, row_bytes
 from kvfs.engine.native.library import llama
 from kvfs.engine.native.model import Model
 from kvfs.engine.native.products import attend, can_attend
+from kvfs.engine.native.timing import measure
 from kvfs.engine.settings import CACHE_TYPES, Mode, Settings
 from kvfs.errors import Failed
 from tests.support import text
@@ -169,3 +170,18 @@ def test_a_failure_fails_the_decode_and_leaves_llama_cpps_graph_whole(context, c
         dense.attention.fewest_tokens = fewest
         dense.take_back(0, 400)
         assert is_cold(cold("tiny-dense"), *dense.decode([next_span(0, 8)]), 0, 8)
+
+
+def test_the_first_load_times_products_for_one_token_at_depth(context):
+    dense = context("tiny-dense", Mode.CHUNKS)
+    dense.clear()
+    tokens = []
+
+    def counted(node, threads):
+        tokens.append(node.shape[2])
+        attend(node, threads)
+
+    with patch("kvfs.engine.native.attention.attend", counted):
+        measure(dense, 2048, 256)
+    assert 1 in tokens
+    assert dense.attention.repeated_rows == 0

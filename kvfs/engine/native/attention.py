@@ -26,6 +26,7 @@ class Attention:
     def __init__(self) -> None:
         self.callback = _Callback(self._visit)
         self.fewest_tokens = TILE  # of a sequence in a batch, from which products are faster
+        self.repeated_rows = 0  # that share their positions with others, as in a timing
         self._threads, self._may_stop = 1, False
         self._error: Exception | None = None
 
@@ -34,7 +35,7 @@ class Attention:
         tokens, depth = len(spans[0].tokens), max(span.start for span in spans)
         self._may_stop = (
             self.fewest_tokens <= tokens < TILE
-            and is_enough_work(depth + tokens, tokens)
+            and is_enough_work(self.repeated_rows + depth + tokens, tokens)
             # Unequal spans share a slice, where one sequence's damaged state would reach another.
             and all(len(span.tokens) == tokens for span in spans)
         )

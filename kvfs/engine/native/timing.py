@@ -27,6 +27,7 @@ def measure(context: Context, cells: int, vocabulary_size: int) -> Costs:
         steps = [timer.least(depth, size, size) for depth in (near, far) for size in sizes]
         rounds.append([*steps, timer.least(near, most, 1)])
     context.drop(0)
+    context.attention.repeated_rows = 0
     *least, one_row = np.min(rounds, axis=0)
     shallow, deeper = np.reshape(least, (2, -1))
     deep = np.maximum(deeper - shallow, 0) / max(far - near, 1)
@@ -69,7 +70,7 @@ class _Timer:
             self._context.load_chunk(0, self._chunk, 0, TILE)
         if self._checkpoint:
             self._context.load_checkpoint(0, self._checkpoint)
-        self._position = TILE
+        self._position, self._context.attention.repeated_rows = TILE, depth - TILE
 
     def _step(self, size: int, rows: int) -> float:
         started = time.perf_counter()
