@@ -42,6 +42,7 @@ class _Prompt(NamedTuple):
     wish: Wish
     offer: Offer | None = None
     is_chat: bool = True
+    clock: Clock | None = None
 
 
 class Prompts:
@@ -84,9 +85,9 @@ class Prompts:
         return self._answering(self._prompt(conversation, wish, offers=offers), options)
 
     def chat(self, conversation: Conversation, options: Options, wish: Wish) -> Request:
-        request = self._answering(self._prompt(conversation, wish), options)
-        clock = self._renderer.clock(conversation)
-        marks, opening = self._renderer.landmarks(conversation, clock, request.chain.tokens)
+        prompt = self._prompt(conversation, wish)
+        request = self._answering(prompt, options)
+        marks, opening = self._renderer.landmarks(conversation, prompt.clock, request.chain.tokens)
         return replace(request, marks=marks, opening=opening)
 
     def count(self, conversation: Conversation, wish: Wish) -> int:
@@ -108,11 +109,12 @@ class Prompts:
     def _prompt(self, conversation: Conversation, wish: Wish, *, offers: bool = True) -> _Prompt:
         template = self._renderer.template(conversation)
         offer = offer_for(template, conversation, wish.use) if offers else None
-        text, wish = self._renderer.prompt(conversation, self._renderer.clock(conversation), wish)
-        return _Prompt(text, template.format, wish, offer)
+        clock = self._renderer.clock(conversation)
+        text, wish = self._renderer.prompt(conversation, clock, wish)
+        return _Prompt(text, template.format, wish, offer, clock=clock)
 
     def _answering(self, prompt: _Prompt, options: Options) -> Request:
-        text, form, wish, offer, is_chat = prompt
+        text, form, wish, offer, is_chat, _ = prompt
         if options.choices:
             return self._choosing(prompt, options)
         if options.grammar is not None:
@@ -126,7 +128,7 @@ class Prompts:
 
     def _choosing(self, prompt: _Prompt, options: Options) -> Request:
         """A label is scored where the answer itself begins."""
-        text, form, wish, _, is_chat = prompt
+        text, form, wish, _, is_chat, _ = prompt
         if wish.use.required:
             raise BadInput("give choices or a tool_choice that asks for a call, not both")
         header = "".join(form.frame.says[:1]) if is_chat and not wish.goes_on else ""

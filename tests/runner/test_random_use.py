@@ -58,9 +58,8 @@ class World:
         self.texts = {}
         self.held = {}
         self.asked = []
-        self.discarded = self.starts = self.restored = self.drafted = self.accepted = (
-            self.products
-        ) = 0
+        self.discarded = self.starts = self.restored = 0
+        self.drafted = self.accepted = self.products = 0
 
     async def one_mount(self, steps):
         disk, parts = Disk(self.root), []

@@ -6,8 +6,9 @@ from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t,
 from typing import Any
 
 from kvfs.engine.native.ggml import function
+from kvfs.engine.settings import CACHE_TYPES
 
-F32, F16, I32 = 0, 1, 26
+F32, F16, I32 = CACHE_TYPES["f32"], CACHE_TYPES["f16"], 26
 MUST_COMPUTE = 16  # a tensor's flag, without which ggml passes over it
 
 
